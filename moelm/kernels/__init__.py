@@ -1,0 +1,1 @@
+"""All of the Triton code. It knows tensors and nothing else of moelm."""
