@@ -1,0 +1,1 @@
+"""From users' text to batches of tokens. No torch here."""

@@ -1,0 +1,58 @@
+"""Documents as text and as tokens."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from moelm.data.tokenizer import Tokenizer
+
+ENCODE_BATCH = 2_000_000  # Characters.
+Item = TypeVar("Item")
+
+
+class Document(NamedTuple):
+    text: str
+    domain: str
+
+
+class Tokenized(NamedTuple):
+    """A document's ids, with no end-of-text token, and the length of its text in UTF-8."""
+
+    ids: np.ndarray
+    n_bytes: int
+    domain: str
+
+
+def tokenize(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Tokenized]:
+    """Encodes in batches, which the library spreads over the cores. Even a short document costs it some memory."""
+    for batch in grouped(documents, lambda document: len(document.text) + 100, ENCODE_BATCH):
+        for (text, domain), ids in zip(batch, tokenizer.encode_batch([text for text, _ in batch]), strict=True):
+            yield Tokenized(np.array(ids, np.uint32), len(text.encode()), domain)
+
+
+def grouped(items: Iterable[Item], size: Callable[[Item], int], full: int) -> Iterator[list[Item]]:
+    """Consecutive items, in lists that end once their sizes add up to `full`."""
+    group, total = [], 0
+    for item in items:
+        group.append(item)
+        total += size(item)
+        if total >= full:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group
+
+
+def cut(blocks: Iterable[str], limit: int) -> Iterator[str]:
+    """The joined blocks in pieces of at most `limit` characters, ending at a paragraph, line or word if one is near."""
+    text = ""
+    for block in blocks:
+        text, start = text + block, 0
+        while len(text) - start > limit:
+            breaks = ((text.rfind(gap, start + limit // 2, start + limit), gap) for gap in ("\n\n", "\n", " "))
+            end = next((found + len(gap) for found, gap in breaks if found >= 0), start + limit)
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    yield text

@@ -1,0 +1,155 @@
+"""From a SOURCE, which is a file, a folder, a named corpus or a hub data set, to documents."""
+
+import codecs
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from moelm.data.builtin import python_documents
+from moelm.data.documents import Document
+from moelm.data.files import BinaryFileError, Row, name_and_format, read_rows
+from moelm.data.hub import CORPORA, hub_rows
+from moelm.data.store import holds_tokens
+from moelm.errors import MoelmError
+
+MAX_DOCUMENT = 20_000_000  # Characters. The tokenizer needs about 100 bytes of memory for each.
+MAX_DOMAINS = 1024
+
+
+class Reader:
+    """Iterates over the documents of some sources, and counts in `skipped` what it leaves out."""
+
+    def __init__(
+        self,
+        sources: Sequence[str | Path],
+        text_fields: Sequence[str] = (),
+        encoding: str | None = None,
+        max_bytes: int | None = None,
+    ) -> None:
+        """`max_bytes` ends each source after that much text."""
+        self.sources = [str(source) for source in sources]
+        self.skipped: Counter[str] = Counter()
+        self._labelled = [_split_label(source) for source in self.sources]
+        self._fields = [field.lower() for field in text_fields]
+        self._max_bytes = max_bytes
+        try:
+            self._encoding = encoding and codecs.lookup(encoding).name
+        except LookupError as error:
+            raise MoelmError(f"unknown encoding {encoding}") from error
+
+    def __iter__(self) -> Iterator[Document]:
+        domains: set[str] = set()
+        for label, source in self._labelled:
+            limit, n_bytes = self._max_bytes or (CORPORA[source].max_bytes if source in CORPORA else None), 0
+            for text, domain in self._documents(source):
+                if not text.strip():
+                    self.skipped["empty"] += 1
+                    continue
+                if len(text) > MAX_DOCUMENT:
+                    raise MoelmError(
+                        f"{source} has a document of {len(text):,} characters; the limit is {MAX_DOCUMENT:,}"
+                    )
+                domains.add(label or domain)
+                if len(domains) > MAX_DOMAINS:
+                    raise MoelmError(f"more than {MAX_DOMAINS} domains; give {source} a single one, as LABEL={source}")
+                # JSON can spell half of a surrogate pair, which is no character.
+                encoded = text.encode(errors="replace")
+                yield Document(encoded.decode(), label or domain)
+                n_bytes += len(encoded)
+                if limit and n_bytes >= limit:
+                    break
+        if not domains:
+            raise MoelmError(f"the corpus is empty: there is no text in {', '.join(self.sources)}")
+
+    def _documents(self, source: str) -> Iterator[Document]:
+        path = Path(source)
+        if source == "python":
+            yield from python_documents()
+        elif source in CORPORA:
+            yield from self._from_rows(hub_rows(CORPORA[source].address), source, source)
+        elif source.startswith("hf:"):
+            yield from self._from_rows(hub_rows(source), source, source.split(":")[1].rpartition("/")[2])
+        elif path.is_dir():
+            if holds_tokens(path):
+                raise MoelmError(
+                    f"{path} holds prepared tokens, which cannot be mixed with other sources or relabelled"
+                )
+            yield from self._from_folder(path, path.resolve().name)
+        else:
+            yield from self._from_file(path, name_and_format(path)[0])
+
+    def _from_folder(self, folder: Path, domain: str, parents: tuple[Path, ...] = ()) -> Iterator[Document]:
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith("."):
+                self.skipped["hidden"] += 1
+            elif path.is_file():
+                try:
+                    yield from self._from_file(path, domain)
+                except BinaryFileError:
+                    self.skipped["binary"] += 1
+            elif path.is_dir() and not holds_tokens(path) and path.resolve() not in (*parents, folder.resolve()):
+                yield from self._from_folder(path, domain, (*parents, folder.resolve()))
+            else:
+                self.skipped["not text"] += 1
+
+    def _from_file(self, path: Path, domain: str) -> Iterator[Document]:
+        return self._from_rows(read_rows(path, self._fields, self._encoding), str(path), domain)
+
+    def _from_rows(self, rows: Iterator[Row], origin: str, domain: str) -> Iterator[Document]:
+        head = list(islice(rows, 100))
+        fields = self._text_fields([record for _, record in head if isinstance(record, Mapping)], origin)
+        for place, record in chain(head, rows):
+            if not isinstance(record, Mapping):
+                yield Document(_text(record, origin, place), domain)
+                continue
+            values = {str(name).lower(): value for name, value in record.items()}
+            texts = [_text(values.get(field), origin, place) for field in fields]
+            own = values.get("domain")
+            yield Document("\n\n".join(filter(None, texts)), domain if own in (None, "") else str(own))
+
+    def _text_fields(self, records: Sequence[Mapping[str, Any]], origin: str) -> Sequence[str]:
+        """The fields asked for; or else `text`; or else the only one that holds running text."""
+        names = {str(name).lower(): name for record in records for name in record}
+        wanted = self._fields or ["text"]
+        if not names or all(field in names for field in wanted):
+            return wanted
+        if not self._fields:
+            wordy = [field for field, name in names.items() if _is_wordy(record.get(name) for record in records)]
+            if len(wordy) == 1:
+                return wordy
+        missing = next(field for field in wanted if field not in names)
+        known = ", ".join(map(str, names.values()))
+        raise MoelmError(f"{origin} has no field {missing!r}; choose with --text-field from: {known}")
+
+
+def _split_label(source: str) -> tuple[str | None, str]:
+    """(label, source) from `LABEL=SOURCE`, having checked that the source is there."""
+
+    def exists(name: str) -> bool:
+        return name == "python" or name in CORPORA or name.startswith("hf:") or (name != "" and Path(name).exists())
+
+    label, equals, rest = source.partition("=")
+    if exists(source):
+        return None, source
+    rest = str(Path(rest).expanduser()) if rest.startswith("~/") else rest  # A shell leaves it after `=`.
+    if exists(rest):
+        return label, rest
+    raise MoelmError(
+        f"no such file or folder: {rest if equals else source} (named corpora: python, {', '.join(CORPORA)})"
+    )
+
+
+def _text(value: Any, origin: str, place: str) -> str:
+    if isinstance(value, list | Mapping | bytes):
+        raise MoelmError(f"{origin}, {place}: expected text, found {type(value).__name__}")
+    text = "" if value is None else str(value)
+    return re.sub(r"\r\n?", "\n", text) if "\r" in text else text
+
+
+def _is_wordy(values: Iterable[Any]) -> bool:
+    """Whether the values are strings of 30 characters or more on average, not labels or numbers."""
+    lengths = [len(value) for value in values if isinstance(value, str) and value]
+    return bool(lengths) and sum(lengths) >= 30 * len(lengths)

@@ -1,0 +1,103 @@
+"""Text to token ids and back, on the `tokenizers` library."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from moelm.errors import MoelmError, first_line
+
+FILE = "tokenizer.json"
+END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+SMALLEST_VOCABULARY = 257  # Every byte, and the end of text.
+
+
+class Tokenizer:
+    """A vocabulary with an end-of-text token, which stands between documents and which no text can spell."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+        name = next((name for name in END_OF_TEXT if name in special), END_OF_TEXT[0])
+        if name not in special:
+            backend.add_special_tokens([name])
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True
+        self.backend = backend
+        self.end_of_text: int = backend.token_to_id(name)
+        self.size: int = max(backend.get_vocab().values()) + 1
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
+        """A byte-level BPE that splits text as GPT-2's does. A small corpus may not fill the vocabulary."""
+        backend = tokenizers.Tokenizer(models.BPE())
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=[END_OF_TEXT[0]],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        return cls(backend)
+
+    @classmethod
+    def load(cls, source: str | Path) -> "Tokenizer":
+        """From a tokenizer.json, a folder that holds one, or the name of a model on the Hugging Face hub."""
+        path = Path(source)
+        local = isinstance(source, Path) or path.exists() or path.suffix == ".json"
+        try:
+            if local:
+                return cls(tokenizers.Tokenizer.from_file(str(path / FILE if path.is_dir() else path)))
+            return cls(tokenizers.Tokenizer.from_pretrained(source))
+        except Exception as error:  # The library raises nothing narrower.
+            where = "" if local else ", which is no file, from the hub"
+            raise MoelmError(f"cannot load the tokenizer {source}{where}: {first_line(error)}") from error
+
+    def save(self, folder: Path) -> None:
+        (folder / FILE).write_text(self.backend.to_str(), encoding="utf-8")
+
+    def same_as(self, other: "Tokenizer") -> bool:
+        return bool(self.backend.to_str() == other.backend.to_str())
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        try:
+            return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        except TypeError as error:
+            raise MoelmError("the text is not a string of valid Unicode") from error
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """A label for each token; joined, they are the text. A character split over tokens goes to its last."""
+        stream = TextStream(self)
+        pieces = [stream.push(token) for token in ids]
+        if pieces:
+            pieces[-1] += stream.flush()
+        return pieces
+
+
+class TextStream:
+    """Decodes one token at a time, holding back the bytes of an unfinished character."""
+
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = ()) -> None:
+        """`after` is the whole text so far: some decoders drop the space before a text's first word."""
+        self._tokenizer = tokenizer
+        self._stream = decoders.DecodeStream(list(after), skip_special_tokens=False)
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        chunk = self._stream.step(self._tokenizer.backend, token)
+        self._held = [] if chunk else [*self._held, token]
+        return chunk or ""
+
+    def flush(self) -> str:
+        """Whatever is still held back, when no more tokens will come."""
+        held, self._held = self._held, []
+        return self._tokenizer.decode(held)

@@ -1,0 +1,50 @@
+"""Which device and precision to use, and how much memory there is."""
+
+import psutil
+import torch
+
+from moelm.errors import MoelmError, first_line, suggest
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def choose_device(name: str | torch.device = "auto") -> torch.device:
+    if name == "auto":
+        name = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # Torch raises each of these for a missing device.
+        raise MoelmError(f"device {name} cannot be used: {first_line(error)[:150]}") from error
+
+
+def choose_dtype(name: str | torch.dtype, device: torch.device, *, training: bool = False) -> torch.dtype:
+    """The dtype of matrix products. `auto` is a 16-bit one only where the hardware has it: emulation is far slower."""
+    if isinstance(name, torch.dtype):
+        return name
+    if name != "auto":
+        name = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(name, name)
+        if name not in DTYPES:
+            raise MoelmError(f"unknown dtype {name!r}; {suggest(name, ['auto', *DTYPES])}")
+        return DTYPES[name]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type == "cpu" and training and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return torch.bfloat16
+    return torch.float32
+
+
+def memory_bytes(device: torch.device) -> int:
+    """What a run may plan to use. Devices other than CUDA's are taken to share the host's memory."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().total
+
+
+def processor(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{torch.cpu.get_capabilities().get('cpu_name') or 'CPU'}, {torch.get_num_threads()} threads"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,65 @@
+"""Stored folders: written whole or not at all, and described by a JSON file that carries a format version."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from secrets import token_hex
+from typing import Any
+
+from moelm.errors import MoelmError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A hidden name to write a file or folder under. It becomes `path` once all of it is on the disk."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{token_hex(4)}{PARTIAL}")
+    try:
+        yield partial
+        for file in partial.iterdir() if partial.is_dir() else [partial]:
+            with file.open("rb+") as stream:
+                os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """As `atomic`, for a folder that is new or empty."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise MoelmError(f"{path} already exists and is not empty; choose another folder, or delete it")
+    if path.resolve() == Path.cwd():
+        raise MoelmError("the output cannot replace the current folder; name a new folder inside it")
+    with atomic(path) as partial:
+        partial.mkdir()
+        yield partial
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder that we wrote, hiding it first so that a half-deleted one never passes for whole."""
+    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.{token_hex(4)}{PARTIAL}")))
+
+
+def write_manifest(path: Path, version: int, contents: dict[str, Any]) -> None:
+    path.write_text(json.dumps({"format_version": version, **contents}, indent=2) + "\n", encoding="utf-8")
+
+
+def read_manifest(path: Path, version: int) -> dict[str, Any]:
+    """The contents of a file from `write_manifest`, in a format no newer than `version`."""
+    try:
+        contents = json.loads(path.read_bytes())
+        found = int(contents["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise MoelmError(f"{path} is damaged, or was not written by moelm") from error
+    if found > version:
+        raise MoelmError(f"{path} has format version {found}, and this moelm reads up to {version}; upgrade moelm")
+    return contents
