@@ -51,7 +51,8 @@ def mixtral(model: Transformer, dtype: torch.dtype, experts: str = "grouped_mm")
 
 
 def _weights(model: Transformer) -> dict[str, Tensor]:
-    shape, weights = model.settings.model, {}
+    shape = model.settings.model
+    weights: dict[str, Tensor] = {}
     for name, tensor in model.state_dict().items():
         for ours, theirs in NAMES.items():
             name = name.replace(ours, theirs)

@@ -34,7 +34,8 @@ def bench(
     hardware = choose_device(device)
     precision = choose_dtype(dtype, hardware, training=True)
     if preset and "=" in preset:
-        preset, overrides = None, [preset, *(overrides or ())]
+        overrides = [preset, *(overrides or ())]
+        preset = None
     preset = preset or ("small" if hardware.type == "cuda" else "nano")
     # Dropless, as transformers is: dropped assignments would be work that only moelm is spared.
     settings = load_settings(preset, overrides or (), inherited={"moe.capacity_factor": None})

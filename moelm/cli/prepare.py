@@ -26,7 +26,8 @@ def prepare(
     from moelm.data.tokenizer import Tokenizer
 
     reader = Reader(sources, text_fields or (), encoding, max_bytes)
-    existing = None if tokenizer is None else Tokenizer.load([tokenizer, *step_folders(Path(tokenizer))][-1])
+    checkpoints = step_folders(Path(tokenizer)) if tokenizer else []
+    existing = Tokenizer.load(checkpoints[-1] if checkpoints else tokenizer) if tokenizer else None
     with progress_bar() as progress:
         data = prepare(reader, out, vocab_size, existing, progress)
     manifest, splits = data.manifest, data.manifest["splits"]

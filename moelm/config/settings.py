@@ -1,4 +1,4 @@
-"""Every setting, with its default and its limits. The defaults are the `nano` preset; docs/settings.md explains each."""
+"""Every setting, with its default and its limits. The defaults are the `nano` preset; see docs/settings.md."""
 
 from typing import Annotated, Any, Literal, Self
 

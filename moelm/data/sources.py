@@ -34,6 +34,8 @@ class Reader:
         self.skipped: Counter[str] = Counter()
         self._labelled = [_split_label(source) for source in self.sources]
         self._fields = [field.lower() for field in text_fields]
+        self._names: dict[str, str] = {}  # Every field met so far, by its lower-case name.
+        self._several = len(sources) > 1 or any(Path(source).is_dir() for _, source in self._labelled)
         self._max_bytes = max_bytes
         try:
             self._encoding = encoding and codecs.lookup(encoding).name
@@ -61,6 +63,9 @@ class Reader:
                 n_bytes += len(encoded)
                 if limit and n_bytes >= limit:
                     break
+        for field in self._fields:
+            if self._names and field not in self._names:
+                raise _no_field(", ".join(self.sources), field, self._names)
         if not domains:
             raise MoelmError(f"the corpus is empty: there is no text in {', '.join(self.sources)}")
 
@@ -111,18 +116,21 @@ class Reader:
             yield Document("\n\n".join(filter(None, texts)), domain if own in (None, "") else str(own))
 
     def _text_fields(self, records: Sequence[Mapping[str, Any]], origin: str) -> Sequence[str]:
-        """The fields asked for; or else `text`; or else the only one that holds running text."""
-        names = {str(name).lower(): name for record in records for name in record}
-        wanted = self._fields or ["text"]
-        if not names or all(field in names for field in wanted):
-            return wanted
-        if not self._fields:
+        """Those of the fields asked for that the records have; or else `text`; or else the only one with prose."""
+        names = {str(name).lower(): str(name) for record in records for name in record}
+        self._names |= names
+        if not names or any(field in names for field in self._fields):
+            return self._fields or ["text"]
+        # Among several files, the fields asked for may be meant for others.
+        if not self._fields or self._several:
             wordy = [field for field, name in names.items() if _is_wordy(record.get(name) for record in records)]
-            if len(wordy) == 1:
-                return wordy
-        missing = next(field for field in wanted if field not in names)
-        known = ", ".join(map(str, names.values()))
-        raise MoelmError(f"{origin} has no field {missing!r}; choose with --text-field from: {known}")
+            if "text" in names or len(wordy) == 1:
+                return ["text"] if "text" in names else wordy
+        raise _no_field(origin, (self._fields or ["text"])[0], names)
+
+
+def _no_field(origin: str, field: str, names: Mapping[str, str]) -> MoelmError:
+    return MoelmError(f"{origin} has no field {field!r}; choose with --text-field from: {', '.join(names.values())}")
 
 
 def _split_label(source: str) -> tuple[str | None, str]:

@@ -24,9 +24,9 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True
-        self.backend = backend
-        self.end_of_text: int = backend.token_to_id(name)
-        self.size: int = max(backend.get_vocab().values()) + 1
+        self.backend, vocabulary = backend, backend.get_vocab()
+        self.end_of_text: int = vocabulary[name]
+        self.size: int = max(vocabulary.values()) + 1
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
@@ -51,7 +51,7 @@ class Tokenizer:
         try:
             if local:
                 return cls(tokenizers.Tokenizer.from_file(str(path / FILE if path.is_dir() else path)))
-            return cls(tokenizers.Tokenizer.from_pretrained(source))
+            return cls(tokenizers.Tokenizer.from_pretrained(str(source)))
         except Exception as error:  # The library raises nothing narrower.
             where = "" if local else ", which is no file, from the hub"
             raise MoelmError(f"cannot load the tokenizer {source}{where}: {first_line(error)}") from error

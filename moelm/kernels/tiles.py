@@ -1,6 +1,6 @@
 """Pinned tile sizes, so that no run waits for an autotuner."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,7 +39,7 @@ def card(device: torch.device) -> Card:
         if not knobs.runtime.interpret:
             raise RuntimeError(f"they need an NVIDIA GPU, and the device is {device}")
         return Card(99 * 1024, 8)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     if properties.major < 8:
         raise RuntimeError(f"they need compute capability 8.0, and this card has {properties.major}.{properties.minor}")
     return Card(properties.shared_memory_per_block_optin, properties.multi_processor_count)

@@ -38,7 +38,7 @@ def open_run(
     dtype: str = "auto",
     progress: Progress = quiet,
 ) -> Iterator[Trainer]:
-    """The trainer of the run in `out`, which no other process can enter meanwhile. The arguments are `moelm train`'s."""
+    """The trainer of the run in `out`, which is locked meanwhile. The arguments are those of `moelm train`."""
     out, origin = Path(out), Checkpoint(init) if init else None
     inherited = {key: origin.settings.flat()[key] for key in ARCHITECTURE} if origin else {}
     settings = load_settings(preset, overrides, inherited=inherited)
