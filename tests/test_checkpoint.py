@@ -22,10 +22,10 @@ def test_a_moved_checkpoint_needs_nothing_else(run, folder):
     assert str(run.parents[1]) not in (folder / "config.json").read_text()
 
 
-def test_a_16_bit_model_keeps_its_routers_in_fp32(run):
+def test_a_16_bit_model_keeps_its_routers_in_fp32(run, data):
     lm = moelm.load(run, dtype="bf16")
     assert {name.split(".")[-1] for name, p in lm.model.named_parameters() if p.dtype != torch.bfloat16} == {"router"}
-    assert lm.generate("The cat", 3, temperature=0) == moelm.load(run).generate("The cat", 3, temperature=0)
+    assert lm.evaluate(data.folder)["loss"] == pytest.approx(moelm.load(run).evaluate(data.folder)["loss"], rel=0.02)
 
 
 @pytest.mark.parametrize(

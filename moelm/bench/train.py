@@ -10,7 +10,6 @@ import torch
 from moelm.bench.peer import mixtral
 from moelm.bench.timing import PEERS, Work, dense_twin, race, require_close
 from moelm.config import Settings, measure, override
-from moelm.data.batches import Batches
 from moelm.data.store import TokenData
 from moelm.errors import MoelmError
 from moelm.model import Transformer
@@ -38,7 +37,7 @@ def bench_train(
     settings = override(
         settings, {"train.compile": compiled, "train.micro_batch_size": micro, "train.optimizer": "adamw"}
     )
-    batches = Batches(data.tokens("train"), train.batch_size, train.seq_len, train.seed)
+    batches = data.batches(train.batch_size, train.seq_len, train.seed)
 
     def ours(settings: Settings) -> Work:
         step, steps = TrainStep(new_model(settings, device), dtype), count()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from moelm.data.batches import Batches
 from moelm.data.documents import Tokenized
 from moelm.data.tokenizer import Tokenizer
 from moelm.errors import MoelmError
@@ -45,6 +46,14 @@ class TokenData:
     def tokens(self, split: str) -> np.ndarray:
         """All of a split's documents, with an end-of-text token before the first and after each."""
         return self._tokens[split]
+
+    def batches(self, batch_size: int, seq_len: int, seed: int) -> Batches:
+        index = self._index["train"]
+
+        def domains_at(positions: np.ndarray) -> np.ndarray:
+            return index["domain"][np.cumsum(index["tokens"], dtype=np.int64).searchsorted(positions)]
+
+        return Batches(self._tokens["train"], batch_size, seq_len, seed, domains_at)
 
     def documents(self, split: str, max_tokens: int | None = None) -> Iterator[Tokenized]:
         """A split's documents, or an even sample of them that has about `max_tokens` tokens."""

@@ -39,6 +39,8 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
         for partial in folder.glob(f".*{PARTIAL}"):
             if partial.name.startswith((".step-", f".{PREPARED}.")):
                 shutil.rmtree(partial)
+            elif partial.name.startswith(f".{LOG}."):
+                partial.unlink()
         yield
     finally:
         lock.release()

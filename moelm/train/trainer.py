@@ -10,7 +10,6 @@ import torch
 
 from moelm.checkpoint import Checkpoint, save_checkpoint, step_folder
 from moelm.config import differences
-from moelm.data.batches import Batches
 from moelm.data.store import TokenData
 from moelm.errors import MoelmError
 from moelm.evaluate import evaluate
@@ -36,7 +35,7 @@ class Trainer:
         self.train_step, self.data, self.folder = train_step, data, folder
         self.model, self.settings = train_step.model, train_step.model.settings
         train = self.settings.train
-        self._batches = Batches(data.tokens("train"), train.batch_size, train.seq_len, train.seed)
+        self._batches = data.batches(train.batch_size, train.seq_len, train.seed)
         self.last_step = last_step(self.settings, data.n_tokens("train"))
         self.changes = list(differences(resumed.settings, self.settings).values()) if resumed else []
         self.checkpoint = resumed.folder if resumed else None
@@ -80,7 +79,8 @@ class Trainer:
                 self.record |= self._evaluate()
             self._require_health()
             append_log(self.folder, self.record)
-            if saving:
+            # Weights whose last gradient was not finite may be past saving, and must not push out good ones.
+            if saving and (ending or not self.train_step.optimizer.state["failures"]):
                 self._save()
             yield Update(self.step, self.done, self.record)
             since = perf_counter()

@@ -28,3 +28,8 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone():
 def test_a_corpus_shorter_than_a_sequence_is_refused():
     with pytest.raises(MoelmError, match=r"7 training tokens, fewer than train\.seq_len"):
         Batches(np.arange(8), 1, 8, 0)
+
+
+def test_every_batch_has_each_domain_in_proportion():
+    batches = Batches(np.arange(8001), 16, 5, 0, lambda positions: (positions >= 2000).astype(int))
+    assert {int((batches[step][:, 0] < 2000).sum()) for step in range(100)} <= {3, 4, 5}

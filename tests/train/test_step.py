@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from moelm.data.batches import Batches
 from moelm.train.step import TrainStep
 from tests.helpers import KERNEL_DEVICE, needs_triton, random_model, relative_error
 
@@ -56,7 +55,7 @@ def test_the_model_s_gradient_through_the_kernels():
 @pytest.mark.gpu
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_the_compiled_graph_trains_as_the_plain_loop_does(data, optimizer):
-    batches, curves = Batches(data.tokens("train"), 8, 32, 0), []
+    batches, curves = data.batches(8, 32, 0), []
     for mode in (["train.compile=true"], ["moe.backend=loop"]):
         model = random_model(f"train.optimizer={optimizer}", "train.micro_batch_size=4", *mode).cuda().train()
         step, curve = TrainStep(model, torch.bfloat16), []
