@@ -6,16 +6,15 @@ Torch is imported only when tensors are read or written, so a checkpoint's setti
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors import SafetensorError, safe_open
-
 from moelm.config import Settings, override
 from moelm.data.tokenizer import Tokenizer
-from moelm.errors import MoelmError, first_line
+from moelm.errors import MoelmError
 from moelm.storage import atomic_folder, read_manifest, write_manifest
+from moelm.tensors import Named, TensorFiles, write_tensors
 
 if TYPE_CHECKING:
     import torch
@@ -23,7 +22,8 @@ if TYPE_CHECKING:
     from moelm.model import Transformer
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS, OPTIMIZER = "config.json", "model.safetensors", "optimizer.safetensors"
+CONFIG, WEIGHTS, OPTIMIZER = "config.json", "model", "optimizer"
+LOG = "log.jsonl"  # In a run folder.
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -38,24 +38,20 @@ def step_folders(run: Path) -> list[Path]:
 
 def save_checkpoint(
     folder: Path,
-    model: Transformer,
+    settings: Settings,
+    weights: Named,
     tokenizer: Tokenizer,
+    origin: str | None = None,
     training: Mapping[str, Any] | None = None,
-    optimizer: dict[str, torch.Tensor] | None = None,
+    optimizer: Named = (),
 ) -> None:
-    """`training` and `optimizer` are what a run needs to resume."""
-    from safetensors.torch import save_file
-
+    """`origin` names the outside model that the weights descend from. The rest is what a run needs to resume."""
     with atomic_folder(folder) as partial:
-        write_manifest(partial / CONFIG, FORMAT_VERSION, {"settings": model.settings.flat(), "training": training})
+        config = {"settings": settings.flat(), "origin": origin, "training": training}
+        write_manifest(partial / CONFIG, FORMAT_VERSION, config)
         tokenizer.save(partial)
-        for name, tensors in {WEIGHTS: model.state_dict(), OPTIMIZER: optimizer}.items():
-            if tensors is not None:
-                try:
-                    save_file(tensors, partial / name)
-                except SafetensorError as error:
-                    raise MoelmError(f"cannot write {folder / name}: {first_line(error)}") from error
-                (partial / name).chmod((partial / CONFIG).stat().st_mode)  # The library makes it private.
+        write_tensors(partial, WEIGHTS, weights)
+        write_tensors(partial, OPTIMIZER, optimizer)
 
 
 class Checkpoint:
@@ -73,47 +69,46 @@ class Checkpoint:
             self.settings = override(Settings(), config["settings"])
         except (MoelmError, KeyError) as error:
             raise MoelmError(f"{self.folder / CONFIG} has bad settings: {error}") from error
+        self.name = "/".join(self.folder.resolve().parts[-2 if self.folder.name.startswith("step-") else -1 :])
+        self.origin: str | None = config.get("origin")
         self.training: dict[str, Any] = config.get("training") or {}
 
     def tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.load(self.folder)
+        tokenizer = self._tokenizer()
         if tokenizer.size > self.settings.model.vocab_size:
             raise MoelmError(f"the tokenizer in {self.folder} has {tokenizer.size} tokens, more than the model knows")
         return tokenizer
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """In the stored dtype, read one at a time, once all their names and shapes have been checked."""
+        from moelm.model import Transformer
+
+        return self.tensors(WEIGHTS, Transformer.empty(self.settings).state_dict())
+
+    def tensors(self, kind: str, like: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        """The WEIGHTS or the OPTIMIZER's state, which must have exactly the names and shapes of `like`."""
+        files = TensorFiles(self.folder, sorted(self.folder.glob(f"{kind}*.safetensors")) or [f"{kind}.safetensors"])
+        files.require({name: tensor.shape for name, tensor in like.items()})
+        return ((name, files.read(name)) for name in like)
 
     def model(self, device: torch.device, dtype: torch.dtype) -> Transformer:
         """The model in evaluation mode. The routers stay in fp32, as they were in training."""
         import torch
 
+        from moelm.config import measure
+        from moelm.hardware import require_memory
         from moelm.model import Transformer
 
-        with torch.device("meta"):
-            # The backend that trained it may not exist here.
-            model = Transformer(override(self.settings, {"moe.backend": "auto"}))
+        require_memory(measure(self.settings).total_parameters * dtype.itemsize, device, f"the model in {self.folder}")
+        model = Transformer.empty(
+            override(self.settings, {"moe.backend": "auto"})
+        )  # The one that trained it may be absent.
         weights = {
-            name: tensor.to(device, torch.float32 if name.endswith(".router") else dtype)
-            for name, tensor in self.tensors(WEIGHTS, like=model.state_dict()).items()
+            name: tensor.to(device, torch.float32 if name.endswith(("router", "selection_bias")) else dtype)
+            for name, tensor in self.weights()
         }
         model.load_state_dict(weights, assign=True)
         return model.eval()
 
-    def restore(self, file: str, targets: Mapping[str, torch.Tensor]) -> None:
-        """Copy a file's tensors into those of the same names."""
-        for name, tensor in self.tensors(file, like=targets).items():
-            targets[name].copy_(tensor)
-
-    def tensors(self, file: str, like: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """A file's tensors, which must have exactly the names and shapes of `like`."""
-        path = self.folder / file
-        try:
-            with safe_open(path, "pt") as stored:
-                tensors = {name: stored.get_tensor(name) for name in stored.offset_keys()}
-        except (SafetensorError, OSError) as error:
-            raise MoelmError(f"{path} is missing or damaged: {first_line(error)}") from error
-        for name in sorted(tensors.keys() | like.keys()):
-            if name not in tensors or name not in like:
-                raise MoelmError(f"{path} {'lacks the' if name in like else 'has an unknown'} tensor {name}")
-            if tensors[name].shape != like[name].shape:
-                found, expected = tuple(tensors[name].shape), tuple(like[name].shape)
-                raise MoelmError(f"{path}: {name} has the shape {found}, but the settings give {expected}")
-        return tensors
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.folder)

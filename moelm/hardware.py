@@ -1,5 +1,8 @@
 """Which device and precision to use, and how much memory there is."""
 
+import ctypes
+import platform
+
 import psutil
 import torch
 
@@ -48,3 +51,16 @@ def processor(device: torch.device) -> str:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def require_memory(n_bytes: float, device: torch.device, what: str) -> None:
+    if n_bytes > (available := memory_bytes(device)):
+        raise MoelmError(f"{what} needs {n_bytes / 2**30:,.1f} GiB, and {device} has {available / 2**30:,.1f} GiB")
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from giving large blocks back to the system, which would fault them in again at every step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option, n_bytes in ((trim_threshold, 2**31 - 1), (mmap_threshold, 2**25)):
+            ctypes.CDLL(None).mallopt(option, n_bytes)

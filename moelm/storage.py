@@ -12,6 +12,7 @@ from typing import Any
 from moelm.errors import MoelmError
 
 PARTIAL = ".partial"
+RUN_MARK = ".moelm-run"  # An empty file in each run folder.
 
 
 @contextmanager
@@ -35,13 +36,17 @@ def atomic(path: Path) -> Iterator[Path]:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """As `atomic`, for a folder that is new or empty."""
+    require_free(path)
+    with atomic(path) as partial:
+        partial.mkdir()
+        yield partial
+
+
+def require_free(path: Path) -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise MoelmError(f"{path} already exists and is not empty; choose another folder, or delete it")
     if path.resolve() == Path.cwd():
         raise MoelmError("the output cannot replace the current folder; name a new folder inside it")
-    with atomic(path) as partial:
-        partial.mkdir()
-        yield partial
 
 
 def discard(folder: Path) -> None:

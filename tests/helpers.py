@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from moelm.checkpoint import save_checkpoint
 from moelm.config import load_settings
 from moelm.model import Transformer
 from moelm.train import open_run
@@ -42,8 +43,8 @@ def random_model(*overrides, seed=0):
     torch.manual_seed(seed)
     model = Transformer(load_settings("nano", [*SMALL, "model.vocab_size=320", *overrides]))
     with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.normal_(1 if parameter.ndim == 1 else 0, 0.3)
+        for name, tensor in model.state_dict().items():
+            tensor.normal_(name.endswith("norm.weight"), 0.05 if name.endswith("selection_bias") else 0.3)
     return model.eval()
 
 
@@ -62,3 +63,10 @@ def same_tensors(first, second):
 def relative_error(result, expected):
     result, expected = result.detach().double(), expected.detach().double()
     return float((result - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def stored_model(folder, tokenizer, *overrides):
+    """A checkpoint of `random_model`."""
+    model = random_model("model.max_seq_len=64", *overrides)
+    save_checkpoint(folder, model.settings, model.state_dict().items(), tokenizer)
+    return folder

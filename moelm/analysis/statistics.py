@@ -1,45 +1,113 @@
-"""Figures per layer, summed over traces. An expert's index means nothing across layers, so none is pooled."""
+"""Figures per layer, each with its chance level; docs/analysis.md defines them.
 
-from math import comb
+An expert's index means nothing across layers, so none is pooled. A figure that the text cannot give is None.
+"""
+
+from math import comb, log
 from typing import Any
 
-import torch
+import numpy as np
 
-from moelm.analysis.trace import Trace
+from moelm.analysis.counts import Counts
+
+LEAST_COUNT = 20  # Occurrences of a token id, for vocabulary specialisation.
 
 
-class RoutingStatistics:
-    def __init__(self, n_layers: int, n_experts: int, top_k: int) -> None:
-        self.n_tokens = self.n_documents = 0
-        self._n_pairs = 0
-        self._counts = torch.zeros(n_layers, top_k, n_experts, dtype=torch.long)
-        self._repeats = torch.zeros(n_layers, 2, dtype=torch.long)
-
-    def add(self, trace: Trace) -> None:
-        """Count one document. Pairs of neighbouring tokens never span two."""
-        experts = trace.experts.permute(1, 2, 0)
-        self._counts.scatter_add_(2, experts, torch.ones_like(experts))
-        same = experts[:, :, None, 1:] == experts[:, None, :, :-1]
-        self._repeats += torch.stack([same[:, 0, 0].sum(-1), same.any((1, 2)).sum(-1)], 1)
-        self.n_documents += 1
-        self.n_tokens += len(trace.tokens)
-        self._n_pairs += same.shape[-1]
-
+class RoutingStatistics(Counts):
     def layers(self) -> list[dict[str, Any]]:
-        """The figures that docs/analysis.md defines. Repetition is None if no document has two tokens."""
-        figures = []
-        for counts, (first, any_choice) in zip(self._counts.double(), self._repeats.tolist(), strict=True):
-            top_k, n_experts = counts.shape
-            load = counts.sum(0) / counts.sum()
-            figures.append(
-                {
-                    "load": load.tolist(),
-                    "imbalance": float(load.max() * n_experts),
-                    "dead_experts": (load == 0).nonzero().flatten().tolist(),
-                    "repeat_first": first / self._n_pairs if self._n_pairs else None,
-                    "repeat_first_chance": float((counts[0] / counts[0].sum()).square().sum()),
-                    "repeat_any": any_choice / self._n_pairs if self._n_pairs else None,
-                    "repeat_any_chance": 1 - comb(n_experts - top_k, top_k) / comb(n_experts, top_k),
-                }
+        ids = [np.flatnonzero(table[:, 0].any(1)) for table in (self.by_input, self.by_next)]
+        return [
+            self._load(layer)
+            | self._neighbours(layer)
+            | self._domains(layer)
+            | self._vocabulary(layer, self.by_input[ids[0], layer], self.by_next[ids[1], layer])
+            | self._drops(layer)
+            for layer in range(self.shape[0])
+        ]
+
+    def shares(self, layer: int) -> np.ndarray:
+        """[E] The share of tokens whose set holds each expert."""
+        return self.choices[layer].sum(0) / self.n_tokens
+
+    def _load(self, layer: int) -> dict[str, Any]:
+        _, E, K = self.shape
+        load = self.shares(layer) / K
+        even = np.random.default_rng(0).binomial(self.n_tokens, K / E, (200, E))
+        return {
+            "load": load.tolist(),
+            "load_chance": 1 / E,
+            "imbalance": float(load.max() * E),
+            "imbalance_chance": float(_largest(even, self.n_tokens * K).mean() * E / (self.n_tokens * K)),
+            "dead_experts": np.flatnonzero(load == 0).tolist(),
+            "dead_experts_chance": E * (1 - K / E) ** self.n_tokens,
+            "entropy": float(self.entropy[layer] / self.n_tokens),
+            "entropy_chance": log(E),
+        }
+
+    def _neighbours(self, layer: int) -> dict[str, Any]:
+        (L, E, K), last = self.shape, layer == self.shape[0] - 1
+        firsts, together = self.choices[:, 0] / self.n_tokens, self.together[layer]
+        pairs = together * (1 - np.eye(E)) / together.diagonal()[:, None].clip(1)
+        return {
+            "repeat_first": _ratio(self.repeats[0, layer], self.n_pairs),
+            "repeat_first_chance": float(np.square(firsts[layer]).sum()),
+            "repeat_any": _ratio(self.repeats[1, layer], self.n_pairs),
+            "repeat_any_chance": 1 - comb(E - K, K) / comb(E, K),
+            "coactivation": pairs.tolist(),
+            "coactivation_chance": (K - 1) / max(1, E - 1),
+            "flow": None if last else (self.flow[layer] / self.flow[layer].sum(1, keepdims=True).clip(1)).tolist(),
+            "flow_chance": firsts[layer + 1].tolist() if layer + 1 < L else None,
+        }
+
+    def _domains(self, layer: int) -> dict[str, Any]:
+        _, E, K = self.shape
+        counts = {name: each[0, layer] for name, each in sorted(self.by_domain.items()) if each.any()}
+        return {
+            "domain_specialisation": {name: (each * K / each.sum()).tolist() for name, each in counts.items()},
+            "domain_specialisation_chance": K / E,
+        }
+
+    def _vocabulary(self, layer: int, by_input: np.ndarray, by_next: np.ndarray) -> dict[str, Any]:
+        """The arguments are [ids that occur, E]."""
+        K, shares = self.shape[2], self.shares(layer)
+        figures: dict[str, Any] = {}
+        for name, table in {"vocabulary_input": by_input, "vocabulary_next": by_next}.items():
+            table = table[table.sum(1) >= LEAST_COUNT * K]
+            n = table.sum(1, dtype=np.int64) // K
+            drawn = np.random.default_rng(0).binomial(n[:, None], shares, (1 + 2000 // (len(n) + 1), *table.shape))
+            figures[name] = _ratio((table.max(1) / n).sum(), len(n))
+            figures[f"{name}_chance"] = _ratio(
+                (_largest(drawn, n * K, shares / K) / n).clip(max=1).mean(0).sum(), len(n)
             )
-        return figures
+        # How much of an occurrence's set another occurrence of the same id shares. Leaving itself out removes the bias.
+        table = by_input[by_input.sum(1) >= 2 * K].astype(np.float64)
+        agreement = _ratio(((table * (table - 1)).sum(1) / (table.sum(1) / K - 1)).sum(), table.sum())
+        chance = float(np.square(shares).sum() / K)
+        explained = None if agreement is None else _ratio(agreement - chance, round(1 - chance, 9))
+        return figures | {"token_explained": explained, "token_explained_chance": 0.0}
+
+    def _drops(self, layer: int) -> dict[str, Any]:
+        (_, E, K), (all_of_them, over) = self.shape, self.by_position[:, layer]
+        places = int(np.ceil(self.capacity_factor * K * self.length / E))
+        even = np.random.default_rng(0).binomial(self.length, K / E, 10_000)
+        return {
+            "dropped_as_one_batch": float((self.shares(layer) / K - self.capacity_factor / E).clip(0).sum()),
+            "dropped": float(over.sum() / all_of_them.sum()),
+            "dropped_chance": float((even - places).clip(0).sum() / even.sum().clip(1)),
+            "dropped_by_position": [_ratio(*pair) for pair in zip(over, all_of_them, strict=True)],
+            "dropped_by_domain": {
+                name: _ratio(*each[::-1, layer].sum(1)) for name, each in sorted(self.by_domain.items())
+            },
+        }
+
+
+def _largest(counts: np.ndarray, total: Any, load: np.ndarray | None = None) -> np.ndarray:
+    """The largest of E independent counts, once they are made to add up to the total, as real ones do."""
+    E = counts.shape[-1]
+    expected = np.asarray(total)[..., None] * (np.full(E, 1 / E) if load is None else load)
+    deviations = counts - expected
+    return (expected + (deviations - deviations.mean(-1, keepdims=True)) * (E / max(1, E - 1)) ** 0.5).max(-1)
+
+
+def _ratio(part: Any, whole: Any) -> float | None:
+    return float(part / whole) if whole else None

@@ -1,30 +1,28 @@
 """Traces as a Parquet table with a row per assignment."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import torch
 from pyarrow.parquet import ParquetWriter, read_schema
 
 from moelm.analysis.trace import Trace
+from moelm.data.documents import grouped
 from moelm.errors import MoelmError
 from moelm.storage import atomic
 
 SCHEMA = pa.schema(
     {
-        "document": pa.int64(),
-        "domain": pa.string(),
-        "position": pa.int32(),
-        "token_id": pa.int32(),
-        "token": pa.string(),
-        "layer": pa.int32(),
-        "choice": pa.int32(),
-        "expert": pa.int32(),
+        **{"document": pa.int64(), "domain": pa.string(), "position": pa.int32(), "token_id": pa.int32()},
+        **{"token": pa.string(), "start": pa.int32(), "end": pa.int32(), "loss": pa.float32()},
+        **{"layer": pa.int32(), "entropy": pa.float32(), "choice": pa.int32(), "expert": pa.int32()},
         "weight": pa.float32(),
     }
 )
-ROW_GROUP = 1 << 20
+ROW_GROUP = 1 << 19
 
 
 def tabulated(traces: Iterable[Trace], path: Path) -> Iterator[Trace]:
@@ -32,35 +30,37 @@ def tabulated(traces: Iterable[Trace], path: Path) -> Iterator[Trace]:
     if path.exists() and not _is_ours(path):
         raise MoelmError(f"{path} exists and is not a routing table; choose another name")
     with atomic(path) as partial, partial.open("wb") as file, ParquetWriter(file, SCHEMA) as writer:
-        pending, n_rows = [], 0
-        for number, trace in enumerate(traces):
-            pending.append(_rows(trace, number))
-            n_rows += len(pending[-1])
-            if n_rows >= ROW_GROUP:
-                writer.write_table(pa.Table.from_batches(pending))
-                pending, n_rows = [], 0
-            yield trace
-        writer.write_table(pa.Table.from_batches(pending, SCHEMA))
+        for group in grouped(traces, lambda trace: trace.experts.numel(), ROW_GROUP):
+            writer.write_table(rows(group))
+            yield from group
 
 
-def _rows(trace: Trace, number: int) -> pa.RecordBatch:
-    position, layer, choice = np.indices(trace.experts.shape).reshape(3, -1)
+def rows(traces: Sequence[Trace]) -> pa.Table:
+    def joined(name: str) -> np.ndarray:
+        return torch.cat([getattr(trace, name) for trace in traces]).numpy()
+
+    experts, lengths = joined("experts"), [len(trace.tokens) for trace in traces]
+    token, layer, choice = np.indices(experts.shape).reshape(3, -1)
+    owner = np.repeat(np.arange(len(traces)), lengths)[token]
     columns = [
-        np.full(len(position), number),
-        pa.repeat(trace.domain, len(position)),
-        position,
-        trace.tokens.numpy()[position],
-        pa.array(trace.pieces, pa.string()).take(position),
+        np.array([trace.document for trace in traces])[owner],
+        pa.array([trace.domain for trace in traces]).take(owner),
+        np.concatenate([np.arange(length) for length in lengths])[token],
+        joined("tokens")[token],
+        pa.array(chain.from_iterable(trace.pieces for trace in traces), pa.string()).take(token),
+        *joined("offsets")[token].T,
+        joined("loss")[token],
         layer,
+        joined("entropy")[token, layer],
         choice,
-        trace.experts.flatten().numpy(),
-        trace.weights.flatten().numpy(),
+        experts.ravel(),
+        joined("weights").ravel(),
     ]
-    return pa.record_batch(columns, SCHEMA)
+    return pa.table(columns, schema=SCHEMA)
 
 
 def _is_ours(path: Path) -> bool:
     try:
-        return {"layer", "choice", "expert"} <= set(read_schema(path).names)
+        return bool(read_schema(path).equals(SCHEMA))
     except (pa.ArrowException, OSError):
         return False

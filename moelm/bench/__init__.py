@@ -1,1 +1,1 @@
-"""moelm beside its dense twin and transformers' Mixtral: checked, then timed in turns in one process."""
+"""moelm beside its dense twin, compiled plain PyTorch and transformers: checked, then timed in turns in one process."""

@@ -1,6 +1,6 @@
 """One MoE layer with its router, forward and backward, on normal inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -9,54 +9,50 @@ import torch
 from torch import Tensor, nn
 
 from moelm.bench.peer import mixtral
-from moelm.bench.timing import PEERS, Work, dense_twin, race, require_close
-from moelm.config import Settings, measure, override
+from moelm.bench.plain import PlainBlock, Stack
+from moelm.bench.timing import TRANSFORMERS, Bench, Work, dense_twin, race, require_close, seeded
+from moelm.bench.train import STACKS
+from moelm.config import measure, override
 from moelm.model import Transformer
-from moelm.moe import MoE
 from moelm.moe.check import TOLERANCE
 
 
-def bench_layer(
-    settings: Settings, device: torch.device, dtype: torch.dtype, rounds: int, announce: Callable[[str], None]
-) -> dict[str, Any]:
-    """Every contender has its weights in `dtype`."""
-    settings = override(settings, {"model.n_layers": 1})
-    compiled, train = settings.train.compile is not False, settings.train
-    with device, torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
-        torch.manual_seed(train.seed)
-        model, twin = Transformer(settings), Transformer(dense_twin(settings))
-        x, dy = torch.randn(2, train.batch_size, train.seq_len, settings.model.d_model, dtype=dtype)
+def bench_layer(bench: Bench, stacks: Mapping[str, Stack] = STACKS) -> dict[str, Any]:
+    """Every contender has its weights in the products' dtype."""
+    settings, dtype = override(bench.settings, {"model.n_layers": 1}), bench.dtype
+    with seeded(bench.device):
+        model, twin = Transformer(settings).to(dtype), Transformer(dense_twin(settings)).to(dtype)
+        x, dy = torch.randn(2, settings.train.tokens_per_step, settings.model.d_model, dtype=dtype)
     x.requires_grad_()
-    peers = {name: mixtral(model, dtype, experts).model.layers[0].mlp for name, (experts, _) in PEERS.items()}
-    layer = model.moe_layers[0].to(dtype)
+    layer = model.moe_layers[0]
 
-    def results(module: nn.Module) -> tuple[Tensor, ...]:
-        y = module(x)
-        y = y[0] if isinstance(module, MoE) else y
-        return y, *torch.autograd.grad(y, [x, *module.parameters()], dy, materialize_grads=True)
+    def results(forward: Callable[[Tensor], Any], owner: nn.Module) -> tuple[Tensor, ...]:
+        y = forward(x)[0]
+        return y, *torch.autograd.grad(y, [x, *owner.parameters()], dy, materialize_grads=True)
 
-    def build(module: nn.Module, compile_it: bool) -> Work:
-        if compile_it and compiled:
-            module.compile(dynamic=False)
-        return partial(results, module)
+    def build(forward: Callable[[Tensor], Any], owner: nn.Module, compile_it: bool = True) -> Work:
+        return partial(
+            results, torch.compile(forward, dynamic=False, disable=not (compile_it and bench.compiled)), owner
+        )
 
-    announce("checking the output and gradients against the loop")
+    def theirs(experts: str, compile_it: bool) -> Work:
+        peer = mixtral(model, dtype, experts).model.layers[0].mlp
+        return build(lambda x: peer(x[None]), peer, compile_it)
+
+    bench.announce("checking the output and gradients against the loop")
     loop = deepcopy(layer)
     loop.backend = "loop"
     names = ["the output", *(f"the gradient of {name}" for name in ("the input", *dict(layer.named_parameters())))]
-    checks = zip(names, results(layer), results(loop), strict=True)
+    checks = zip(names, results(layer, layer), results(loop, loop), strict=True)
     error = max(require_close(*check, TOLERANCE[dtype]) for check in checks)
 
-    contenders = {
-        "moelm": partial(build, layer, True),
-        "dense twin": partial(build, twin.moe_layers[0].to(dtype), True),
+    own = {"moelm": partial(build, layer, layer), "dense twin": partial(build, twin.moe_layers[0], twin.moe_layers[0])}
+    peers = {
+        name: partial(build, PlainBlock(model.blocks[0], stack, dtype).experts, layer) for name, stack in stacks.items()
     }
-    contenders |= {
-        name: partial(build, peers[name], wants) for name, (_, wants) in PEERS.items() if compiled or not wants
-    }
-    flops = measure(settings).expert_flops_per_token
+    peers |= {name: partial(theirs, *setup) for name, setup in TRANSFORMERS.items() if bench.compiled or not setup[1]}
     return {
-        "backend": layer.choose_backend(device, dtype).name,
+        "backend": layer.choose_backend(bench.device, dtype).name,
         "check": f"output and gradients are within {error:.0e} of the loop's",
-        "results": race(contenders, device, train.tokens_per_step, flops, rounds, announce),
+        "results": race(bench, own, peers, len(x), measure(settings).expert_flops_per_token),
     }

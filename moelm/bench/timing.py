@@ -1,9 +1,10 @@
-"""What both benchmarks share: the contenders, the check and the clock."""
+"""What the benchmarks share: their setting, the check and the clock."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,14 +14,35 @@ from moelm.errors import MoelmError, first_line
 from moelm.hardware import synchronize
 
 Work = Callable[[], object]
-WARMUP_CALLS = 4
+Contenders = Mapping[str, Callable[[], Work]]
+WARMUP_CALLS = 3
 ROUND_SECONDS = 1.0
 # transformers' set-ups: how it runs its experts, and whether it is compiled. Its expert loop does not compile.
-PEERS = {
+TRANSFORMERS = {
     "transformers, compiled": ("grouped_mm", True),
     "transformers": ("grouped_mm", False),
     "transformers, expert loop": ("eager", False),
 }
+
+
+class Bench(NamedTuple):
+    settings: Settings
+    device: torch.device
+    dtype: torch.dtype
+    rounds: int
+    announce: Callable[[str], None]
+
+    @property
+    def compiled(self) -> bool:
+        return self.settings.train.compile is not False
+
+
+@contextmanager
+def seeded(device: torch.device) -> Iterator[None]:
+    """New tensors go to the device, and random ones are the same each time."""
+    with device, torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
+        torch.manual_seed(0)
+        yield
 
 
 def dense_twin(settings: Settings) -> Settings:
@@ -37,46 +59,46 @@ def require_close(what: str, result: Tensor, expected: Tensor, tolerance: float)
     return error
 
 
-def race(
-    contenders: Mapping[str, Callable[[], Work]],
-    device: torch.device,
-    n_tokens: int,
-    flops_per_token: int,
-    rounds: int,
-    announce: Callable[[str], None],
-) -> list[dict[str, Any]]:
+def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
+    synchronize(device)
+    start = perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize(device)
+    return (perf_counter() - start) / calls
+
+
+def race(bench: Bench, own: Contenders, peers: Contenders, n_tokens: int, flops_per_token: int) -> list[dict[str, Any]]:
     """Builds each contender, then times them in turns, so that a drifting machine treats all alike.
 
-    `speedup` is the first contender's speed over a row's, as the median of the rounds' ratios.
+    `speedup` is the first contender's speed over a row's, as the median of the rounds' ratios. On a GPU, `peak_gib` is
+    the most that the contender held while it warmed up.
     """
-
-    def seconds(work: Work, calls: int) -> float:
-        synchronize(device)
-        start = perf_counter()
-        for _ in range(calls):
-            work()
-        synchronize(device)
-        return (perf_counter() - start) / calls
-
-    ready, rows = {}, {}
-    for name, build in contenders.items():
-        announce(f"warming up: {name}")
+    device, on_gpu = bench.device, bench.device.type == "cuda"
+    ready: dict[str, tuple[Work, int]] = {}
+    rows: dict[str, dict[str, Any]] = {}
+    for name, build in {**own, **peers}.items():
+        bench.announce(f"warming up: {name}")
         try:
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats(device)
+                others = torch.cuda.memory_allocated(device)
             work = build()
-            first = seconds(work, 1)
-            seconds(work, WARMUP_CALLS - 1)
-            ready[name] = work, max(1, round(ROUND_SECONDS / seconds(work, 1)))
-            rows[name] = {"name": name, "first_call_seconds": first}
+            rows[name] = {"name": name, "first_call_seconds": seconds(work, device)}
+            if on_gpu:
+                seconds(work, device, WARMUP_CALLS)
+                rows[name]["peak_gib"] = (torch.cuda.max_memory_allocated(device) - others) / 2**30
+            ready[name] = work, max(1, round(ROUND_SECONDS / seconds(work, device)))
         except Exception as error:  # A peer that cannot run this shape on this device is reported as such.
-            if name not in PEERS:
+            if name in own:
                 raise
             rows[name] = {"name": name, "failed": first_line(error)}
 
     times: dict[str, list[float]] = {name: [] for name in ready}
-    for number in range(rounds):
-        announce(f"timing: round {number + 1} of {rounds}")
+    for number in range(bench.rounds):
+        bench.announce(f"timing: round {number + 1} of {bench.rounds}")
         for name, (work, calls) in ready.items():
-            times[name].append(seconds(work, calls))
+            times[name].append(seconds(work, device, calls))
     ours = next(iter(times.values()))
     for name, theirs in times.items():
         rows[name] |= {

@@ -1,10 +1,14 @@
 """The `moelm` command: the only place that prints. Commands import torch and the rest when they run."""
 
+import io
+import os
 import sys
+import time
+from contextlib import redirect_stderr, redirect_stdout
 
 import typer
 
-from moelm.cli import analyze, bench, evaluate, generate, inspect, prepare, quickstart, train
+from moelm.cli import analyze, bench, convert, evaluate, experts, generate, inspect, prepare, quickstart, train
 from moelm.cli.output import printable
 from moelm.errors import MoelmError, first_line
 
@@ -23,10 +27,27 @@ app.command("eval")(evaluate.evaluate)
 app.command()(generate.generate)
 app.command()(analyze.analyze)
 app.command()(inspect.inspect)
+app.command()(convert.export)
+app.command("import")(convert.import_model)
+app.command()(experts.experts)
 app.command()(bench.bench)
 
 
 def main(args: list[str] | None = None) -> None:
+    if os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ:
+        return _run(args)
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            _run(args)
+    except SystemExit as stopped:
+        if not isinstance(stopped.code, str):
+            raise
+        # If the first rank has met the same fault, it reports it, and torchrun ends this one meanwhile.
+        time.sleep(10)
+        sys.exit(f"rank {os.environ['RANK']}: {stopped.code}")
+
+
+def _run(args: list[str] | None) -> None:
     try:
         app(args, prog_name="moelm")
     except (MoelmError, OSError) as error:

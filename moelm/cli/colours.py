@@ -1,22 +1,13 @@
 """Experts as colours in a terminal."""
 
-import colorsys
 from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
 from moelm.cli.output import console, printable
+from moelm.palette import colour
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart, with grey for its black.
-PALETTE = ("#e69f00", "#56b4e9", "#009e73", "#f0e442", "#0072b2", "#d55e00", "#cc79a7", "#bbbbbb")
 BARS = " ▁▂▃▄▅▆▇█"
-
-
-def colour(expert: int) -> str:
-    if expert < len(PALETTE):
-        return PALETTE[expert]
-    channels = colorsys.hls_to_rgb(expert * 0.618 % 1, 0.6 + expert % 3 * 0.1, 0.7)
-    return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
 
 
 def painted(pieces: Iterable[str], experts: Iterable[int]) -> Text:

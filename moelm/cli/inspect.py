@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from moelm.cli.options import PRESET_HELP, AsJson, Overrides
 from moelm.cli.output import print_json
@@ -10,17 +10,18 @@ from moelm.cli.output import print_json
 def inspect(
     source: Annotated[str, Argument(metavar="PRESET_OR_CHECKPOINT", help=f"A checkpoint, or {PRESET_HELP}")],
     overrides: Overrides = None,
+    gpus: Annotated[int, Option(metavar="N", min=1, help="Plan a run on this many GPUs.")] = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Count a model's parameters and FLOPs, without building it."""
-    from moelm.checkpoint import Checkpoint
-    from moelm.config import PRESETS, load_settings, measure
+    """Count a model's parameters, FLOPs and memory, without building it."""
+    from moelm.config import PRESETS, lay_out, load_settings, measure
+    from moelm.convert import open_checkpoint
 
-    stored = source not in PRESETS and Path(source).is_dir()
-    settings = load_settings(Checkpoint(source).settings if stored else source, overrides or ())
-    size, model, moe = measure(settings), settings.model, settings.moe
+    stored = source not in PRESETS and (Path(source).is_dir() or ("/" in source and not source.endswith(".toml")))
+    settings = load_settings(open_checkpoint(source).settings if stored else source, overrides or ())
+    size, layout, model, moe = measure(settings), lay_out(settings, gpus), settings.model, settings.moe
     if as_json:
-        print_json(size._asdict() | {"settings": settings.model_dump()})
+        print_json(size._asdict() | {"per_rank": layout._asdict(), "settings": settings.model_dump()})
         return
     lines = {
         "layers": f"{model.n_layers}, of width {model.d_model:,}",
@@ -31,9 +32,17 @@ def inspect(
         "total parameters": f"{short(size.total_parameters)} ({size.total_parameters:,})",
         "active parameters": f"{short(size.active_parameters)} ({size.active_parameters:,})",
         "FLOPs per token": f"{short(size.flops_per_token)} to train, {short(size.flops_per_token // 3)} forward",
+        "training, per GPU": f"{_bytes(layout.weight_bytes)} of weights, as much in gradients, "
+        f"{_bytes(layout.optimizer_bytes)} for the optimizer",
     }
+    if layout.all_to_all_bytes:
+        lines["all-to-all per GPU"] = f"{_bytes(layout.all_to_all_bytes)} sent per step, in 16 bits"
     for name, value in lines.items():
         print(f"{name:<19}{value}")
+
+
+def _bytes(number: int) -> str:
+    return f"{number / 2**30:,.1f} GiB" if number >= 2**30 else f"{number / 2**20:,.1f} MiB"
 
 
 def short(number: int) -> str:

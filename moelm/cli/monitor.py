@@ -15,22 +15,22 @@ from rich.text import Text
 
 from moelm.cli.colours import load_bars
 from moelm.cli.inspect import short
-from moelm.cli.output import console, say
+from moelm.cli.output import LINE_SECONDS, console, say
 from moelm.config import measure
 from moelm.hardware import DTYPE_NAMES, processor
 from moelm.train import Trainer, Update
+from moelm.train.board import logged
 
-LINE_SECONDS = 10
 
-
-def follow(trainer: Trainer) -> int:
+def follow(trainer: Trainer, tensorboard: bool = False) -> int:
     """Train to the end. Returns the number of the signal that stopped the run early, or 0."""
+    updates = logged(trainer) if tensorboard and trainer.world.rank == 0 else iter(trainer)
     _introduce(trainer)
     screen, last_line = console(stderr=True), -float("inf")
     live = Live(console=screen, auto_refresh=False, transient=True, redirect_stdout=False)
     with _stop_on_signals(trainer) as received, live:
         refreshed = 0.0
-        for update in trainer:
+        for update in updates:
             now, record = monotonic(), update.record
             if screen.is_terminal and "load" in trainer.record and now - refreshed > 0.25:
                 live.update(_display(trainer, update), refresh=True)
@@ -45,7 +45,7 @@ def follow(trainer: Trainer) -> int:
 
 
 def _introduce(trainer: Trainer) -> None:
-    settings, step = trainer.settings, trainer.train_step
+    settings, step, world = trainer.settings, trainer.train_step, trainer.world
     size, train, n_tokens = measure(settings), settings.train, trainer.data.n_tokens("train")
     say(f"model    {short(size.total_parameters)} parameters, {short(size.active_parameters)} active")
     say(f"data     {n_tokens:,} training tokens, a vocabulary of {trainer.data.tokenizer.size:,}")
@@ -55,10 +55,20 @@ def _introduce(trainer: Trainer) -> None:
     if trainer.last_step:
         passes = trainer.last_step * train.tokens_per_step / n_tokens
         lengths.insert(0, f"{trainer.last_step:,} steps ({passes:.2f} passes)")
-    split = f", {train.micro_batch_size} at a time" if train.micro_batch_size != train.batch_size else ""
+    split = f", {train.micro_batch_size} at a time" if train.micro_batch_size != train.batch_size // world.size else ""
     say(f"length   {' or '.join(lengths)}; {train.batch_size} sequences of {train.seq_len} tokens a step{split}")
     mode = "compiled" if step.compiled else f"uncompiled ({step.compile_fault or 'train.compile=true compiles'})"
     say(f"device   {processor(trainer.model.device)}; {DTYPE_NAMES[step.dtype]}; {mode}{'; CUDA graph' * step.graphed}")
+    if world.size > 1:
+        parallel = settings.parallel
+        layout = (
+            "sharded"
+            if parallel.shard
+            else f"experts over {parallel.experts}"
+            if parallel.experts > 1
+            else "replicated"
+        )
+        say(f"ranks    {world.size}, {layout}")
     say(f"backend  {step.backend.name} ({step.backend.reason})")
     if trainer.step:
         say(f"resumed  at step {trainer.step:,}{''.join(f'; {change}' for change in trainer.changes)}")
@@ -83,7 +93,10 @@ def _status(trainer: Trainer) -> str:
 
 
 def _display(trainer: Trainer, update: Update) -> Group:
-    loads = [Text.assemble(f"layer {layer} ", load_bars(load)) for layer, load in enumerate(trainer.record["load"])]
+    loads = [
+        Text.assemble(f"layer {layer} ", load_bars(load if len(load) <= 64 else sorted(load)[:: len(load) // 32]))
+        for layer, load in enumerate(trainer.record["load"])
+    ]
     return Group(ProgressBar(1, update.done, width=72), Text(), Text(_status(trainer)), Columns(loads, padding=(0, 2)))
 
 

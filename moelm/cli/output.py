@@ -3,12 +3,17 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from time import monotonic
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
+
+from moelm.progress import Progress
+
+LINE_SECONDS = 10
 
 # Control characters other than tab and newline, those that reorder text, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -45,21 +50,34 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
-    """A function to call with the stage, the bytes done and the bytes in all. The bar needs a terminal."""
-    from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
+def progress_bar() -> Iterator[Progress]:
+    """A bar in a terminal. Elsewhere, a line now and then, so that a long job's log shows signs of life."""
+    if not sys.stderr.isatty():
+        due = monotonic() + LINE_SECONDS
 
-    columns = "{task.description}", BarColumn(), DownloadColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task("", total=None, visible=False)
-        yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total, visible=True)
+        def line(stage: str, done: int, total: int | None) -> None:
+            nonlocal due
+            if monotonic() > due:
+                say(f"{stage}: {_amount(done, total)}")
+                due = monotonic() + LINE_SECONDS
+
+        yield line
+        return
+    from rich import progress
+
+    columns = "{task.description}", progress.BarColumn(), "{task.fields[amount]}", progress.TimeElapsedColumn()
+    with progress.Progress(*columns, console=console(stderr=True), transient=True) as bar:
+        tasks: dict[str, Any] = {}
+
+        def update(stage: str, done: int, total: int | None) -> None:
+            if stage not in tasks:
+                for earlier in tasks.values():
+                    bar.update(earlier, visible=False)
+                tasks[stage] = bar.add_task(stage, total=total, amount="")
+            bar.update(tasks[stage], completed=done, amount=_amount(done, total))
+
+        yield update
 
 
-def with_progress(documents: Iterable[Any], stage: str) -> Iterator[Any]:
-    """Passes tokenized documents on, showing how much text has gone by."""
-    with progress_bar() as progress:
-        done = 0
-        for document in documents:
-            yield document
-            done += document.n_bytes
-            progress(stage, done, None)
+def _amount(done: int, total: int | None) -> str:
+    return f"{done:,} of {total:,}" if total else f"{done:,}"

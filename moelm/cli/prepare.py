@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from moelm.cli.options import SOURCE_HELP, AsJson, Encoding, TextFields
+from moelm.cli.options import SOURCE_HELP, AsJson, Encoding, MaxBytes, TextFields
 from moelm.cli.output import print_json, print_table, printable, progress_bar, say
 
 
@@ -16,7 +16,7 @@ def prepare(
     tokenizer: Annotated[str | None, Option(metavar="PATH_OR_HUB_NAME", help="Use this tokenizer instead.")] = None,
     text_fields: TextFields = None,
     encoding: Encoding = None,
-    max_bytes: Annotated[int | None, Option(metavar="N", min=1, help="End each source after this much text.")] = None,
+    max_bytes: MaxBytes = None,
     as_json: AsJson = False,
 ) -> None:
     """Turn text into tokens for training, with a held-out split."""

@@ -14,7 +14,7 @@ from moelm.cli.output import printable
 from moelm.cli.train import train
 
 # Half-size batches learn more in so short a time, and compiling would take most of it.
-ON_A_CPU = ("nano", "train.batch_size=8", "train.minutes=1.75")
+ON_A_CPU = ("nano", "train.batch_size=8", "train.minutes=1.6")
 ON_A_GPU = ("tiny", "train.batch_size=16", "train.minutes=0.75")
 PROMPT = "def add(self, item):\n"
 
@@ -30,6 +30,7 @@ def quickstart(
 ) -> None:
     """Train a small model in about two minutes, then show its text and its routing."""
     from moelm.api import load
+    from moelm.data.store import TokenData
     from moelm.hardware import choose_device
     from moelm.train.folder import PREPARED
 
@@ -44,13 +45,21 @@ def quickstart(
     prompt = PROMPT if data == "python" else ""
     generate(out, [prompt], max_tokens=80, temperature=0.7, top_k=40, seed=0, device=device, dtype=dtype)
     _heading("Its routing")
-    opening = load(out, device, dtype).generate(prompt, max_tokens=20, temperature=0.7, top_k=40, seed=0)
-    analyze(out, text=prompt + opening or "The end", device=device, dtype=dtype)
+    lm = load(out, device, dtype)
+    text = prompt + lm.generate(prompt, max_tokens=20, temperature=0.7, top_k=40, seed=0) or "The end"
+    analyze(out, text=text, device=device, dtype=dtype)
+    tokens, report = str(out / PREPARED) if (out / PREPARED).exists() else data, out / "report.html"
+    held_out = [tokens] if TokenData(Path(tokens)).n_tokens("val") else []
+    analysis = lm.analyze(*held_out, text=text, max_bytes=150_000)
+    analysis.ablate(2048)
+    analysis.saturate()
+    analysis.save_html(report)
 
     _heading("Next")
+    print(printable(f"Open the routing report in a browser: {report.resolve().as_uri()}"))
     # Where the environment is not activated, as under scripts/quickstart.sh, `moelm` alone would not be found.
     program = "moelm" if which("moelm") else shlex.join([sys.executable, "-m", "moelm"])
-    run, tokens = shlex.quote(str(out)), str(out / PREPARED) if (out / PREPARED).exists() else data
+    run = shlex.quote(str(out))
     for command in (
         f"generate {run} --prompt 'class ' --show-experts",
         f"analyze {run} --text 'Return the sum of two numbers.'",

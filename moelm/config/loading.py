@@ -82,5 +82,5 @@ def _validate(values: Mapping[str, Any]) -> Settings:
         fault = error.errors()[0]
         if fault["type"] == "value_error":
             raise MoelmError(str(fault["ctx"]["error"])) from error
-        key = ".".join(map(str, fault["loc"]))
+        key = ".".join(map(str, fault["loc"][:2]))
         raise MoelmError(f"{key}={values[key]}: {fault['msg'].replace('Input', 'the value')}") from error

@@ -13,11 +13,16 @@ from pydantic import (
     model_validator,
 )
 
+from moelm.variants import Activation, BackendName, Balance, Overflow, RouterName, Scoring, check_variant, renormalizes
+
 # The settings that stored weights depend on.
 ARCHITECTURE = (
-    *(f"model.{key}" for key in ("d_model", "n_layers", "n_heads", "n_kv_heads", "rope_theta", "norm_eps")),
-    *(f"moe.{key}" for key in ("n_experts", "top_k", "d_expert")),
+    *(f"model.{key}" for key in ("d_model", "n_layers", "n_heads", "n_kv_heads", "head_width", "rope_theta")),
+    *(f"model.{key}" for key in ("norm_eps", "qk_norm", "qkv_bias", "tie_embeddings")),
+    *(f"moe.{key}" for key in ("n_experts", "top_k", "d_expert", "d_shared", "activation")),
+    *(f"moe.{key}" for key in ("router", "scoring", "renormalize", "balance")),
 )
+AUX_LOSS_WEIGHT = 0.05
 
 
 class _Section(BaseModel):
@@ -33,14 +38,18 @@ class ModelSettings(_Section):
     max_seq_len: PositiveInt | None = None
     rope_theta: PositiveFloat = 10_000.0
     norm_eps: PositiveFloat = 1e-5
+    head_width: Annotated[int, Field(gt=0, multiple_of=2)] | None = None
+    qk_norm: bool | Literal["full"] = False
+    qkv_bias: bool = False
+    tie_embeddings: bool = False
 
     @property
     def d_head(self) -> int:
-        return self.d_model // self.n_heads
+        return self.head_width or self.d_model // self.n_heads
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
-        if self.d_model % (2 * self.n_heads):
+        if not self.head_width and self.d_model % (2 * self.n_heads):
             raise ValueError(
                 f"model.d_model ({self.d_model}) must be a multiple of 2 x model.n_heads ({self.n_heads}), "
                 "so that each head has an even width"
@@ -56,10 +65,34 @@ class MoESettings(_Section):
     n_experts: PositiveInt = 8
     top_k: PositiveInt = 2
     d_expert: PositiveInt = 256
+    d_shared: NonNegativeInt = 0
+    activation: Activation = "swiglu"
+    router: RouterName = "learned"
+    scoring: Scoring = "softmax"
+    renormalize: bool | None = None
+    noise: NonNegativeFloat = 0.0
     capacity_factor: PositiveFloat | None = 1.25
-    aux_loss_weight: NonNegativeFloat = 0.01
+    overflow: Overflow = "drop"
+    balance: Balance = "loss"
+    backend: BackendName = "auto"
+
+    aux_loss_weight: NonNegativeFloat | None = None
     z_loss_weight: NonNegativeFloat = 0.001
-    backend: Literal["auto", "triton", "portable", "loop"] = "auto"
+    bias_rate: NonNegativeFloat = 0.002
+
+    @property
+    def renormalizes(self) -> bool:
+        return renormalizes(self.renormalize, self.top_k, self.router)
+
+    @property
+    def balance_weight(self) -> float:
+        """The balance loss's weight: unless it is set, none where a bias does the balancing."""
+        default = AUX_LOSS_WEIGHT if self.balance == "loss" else 0.0
+        return default if self.aux_loss_weight is None else self.aux_loss_weight
+
+    def layer_options(self) -> dict[str, Any]:
+        """The arguments of `MoE`."""
+        return self.model_dump(exclude={"aux_loss_weight", "z_loss_weight", "bias_rate"})
 
     @model_validator(mode="before")
     @classmethod
@@ -67,9 +100,8 @@ class MoESettings(_Section):
         return {"top_k": 1, **values} if isinstance(values, dict) and str(values.get("n_experts")) == "1" else values
 
     @model_validator(mode="after")
-    def _enough_experts(self) -> Self:
-        if self.top_k > self.n_experts:
-            raise ValueError(f"moe.top_k ({self.top_k}) cannot exceed moe.n_experts ({self.n_experts})")
+    def _makes_sense(self) -> Self:
+        check_variant(self.layer_options(), "moe.")
         return self
 
 
@@ -85,20 +117,22 @@ class TrainSettings(_Section):
 
     optimizer: Literal["muon", "adamw"] = "muon"
     matrix_lr: NonNegativeFloat | None = None
-    embedding_lr: NonNegativeFloat = 0.1
+    embedding_lr: NonNegativeFloat | None = None
+    head_lr: NonNegativeFloat | None = None
     lr: NonNegativeFloat | None = None
     weight_decay: NonNegativeFloat = 0.05
-    warmup_steps: NonNegativeInt = 10
+    warmup_steps: NonNegativeInt = 5
     decay_share: Annotated[float, Field(ge=0, le=1)] = 0.6
     grad_clip: PositiveFloat | None = 1.0
 
     compile: bool | None = None
     cuda_graph: bool = True
+    recompute: bool = False
     log_every: PositiveInt = 10
     eval_every: PositiveInt = 500
     eval_tokens: PositiveInt = 65_536
     save_every: PositiveInt = 500
-    keep_checkpoints: PositiveInt | None = 5
+    keep_checkpoints: PositiveInt | None = 2
 
     @property
     def tokens_per_step(self) -> int:
@@ -114,10 +148,16 @@ class TrainSettings(_Section):
         return self
 
 
+class ParallelSettings(_Section):
+    experts: PositiveInt = 1
+    shard: bool = False
+
+
 class Settings(_Section):
     model: ModelSettings = ModelSettings()
     moe: MoESettings = MoESettings()
     train: TrainSettings = TrainSettings()
+    parallel: ParallelSettings = ParallelSettings()
 
     @property
     def context(self) -> int:

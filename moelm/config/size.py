@@ -9,6 +9,8 @@ class Size(NamedTuple):
     total_parameters: int
     active_parameters: int
     """All but the experts that a token does not use."""
+    expert_parameters: int
+    """In the routed experts of all layers."""
     flops_per_token: int
     """Forward and backward, in the active matrices and in causal attention over `train.seq_len`."""
     expert_flops_per_token: int
@@ -17,16 +19,21 @@ class Size(NamedTuple):
 
 def measure(settings: Settings) -> Size:
     model, moe = settings.model, settings.moe
-    attention = 2 * model.d_model * (model.n_heads + model.n_kv_heads) * model.d_head
-    expert = 3 * model.d_model * moe.d_expert
+    queries, keys = model.n_heads * model.d_head, model.n_kv_heads * model.d_head
+    attention = 2 * model.d_model * (queries + keys)
+    per_unit = (3 if moe.activation == "swiglu" else 2) * model.d_model
+    expert, shared = per_unit * moe.d_expert, per_unit * moe.d_shared
+    routers = (moe.n_experts * (moe.router == "learned") + (moe.d_shared > 0)) * model.d_model
     embedding = model.vocab_size * model.d_model
-    norms = (2 * model.n_layers + 1) * model.d_model
+    qk_norms = {False: 0, True: 2 * model.d_head, "full": queries + keys}[model.qk_norm]
+    vectors = model.n_layers * (2 * model.d_model + qk_norms + model.qkv_bias * (queries + 2 * keys)) + model.d_model
     # What a token is multiplied by: each layer's attention, router and chosen experts, and the head.
-    matrices = model.n_layers * (attention + moe.n_experts * model.d_model + moe.top_k * expert) + embedding
-    active = matrices + embedding + norms
+    matrices = model.n_layers * (attention + routers + moe.top_k * expert + shared) + embedding
+    active = matrices + embedding * (not model.tie_embeddings) + vectors
     return Size(
         total_parameters=active + model.n_layers * (moe.n_experts - moe.top_k) * expert,
         active_parameters=active,
-        flops_per_token=6 * (matrices + model.n_layers * model.d_model * settings.train.seq_len),
-        expert_flops_per_token=6 * moe.top_k * expert,
+        expert_parameters=model.n_layers * moe.n_experts * expert,
+        flops_per_token=6 * (matrices + model.n_layers * queries * settings.train.seq_len),
+        expert_flops_per_token=6 * (moe.top_k * expert + shared),
     )

@@ -1,6 +1,8 @@
 """Documents as text and as tokens."""
 
 from collections.abc import Callable, Iterable, Iterator
+from heapq import heappop, heappush
+from random import Random
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -56,3 +58,16 @@ def cut(blocks: Iterable[str], limit: int) -> Iterator[str]:
             start = end
         text = text[start:]
     yield text
+
+
+def passages(documents: Iterable[Tokenized], n_tokens: int, length: int) -> list[Tokenized]:
+    """An even draw of about `n_tokens` tokens, in passages of at most `length`. Their `n_bytes` are estimates."""
+    random, heap, total = Random(0), list[tuple[float, Tokenized]](), 0
+    for ids, n_bytes, domain in documents:
+        for start in range(0, len(ids), length):
+            part = np.array(ids[start : start + length])
+            heappush(heap, (random.random(), Tokenized(part, max(1, n_bytes * len(part) // len(ids)), domain)))
+            total += len(part)
+            while total - len(heap[0][1].ids) >= n_tokens:
+                total -= len(heappop(heap)[1].ids)
+    return [passage for _, passage in heap]

@@ -23,6 +23,7 @@ from moelm.errors import MoelmError, first_line
 Row = tuple[str, Any]
 """Where a row is, for messages, and what it holds."""
 
+RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 TEXT_PIECE = 1_000_000  # Characters. A longer text file is read as several documents.
 SAMPLE = 1 << 22  # Bytes from which the encoding is detected.
 DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
@@ -44,7 +45,7 @@ def name_and_format(path: Path) -> tuple[str, str]:
 
 
 def read_rows(path: Path, fields: Sequence[str], encoding: str | None) -> Iterator[Row]:
-    """`fields` are the lower-case names of the text fields that the user asked for, if any."""
+    """`fields` are the lower-case names of the text fields to look for."""
     suffix = name_and_format(path)[1]
     try:
         if suffix == ".parquet":
@@ -55,10 +56,10 @@ def read_rows(path: Path, fields: Sequence[str], encoding: str | None) -> Iterat
                 yield from _json_lines(stream, path)
             elif suffix == ".json":
                 with _open_text(path, stream.encoding) as ahead:
-                    prefix = _records_prefix(ahead, fields or ["text"])
+                    prefix = _records_prefix(ahead, fields)
                 yield from _numbered(ijson.items(_AsUtf8(stream), prefix, multiple_values=True))
             elif suffix in (".csv", ".tsv"):
-                yield from _table(stream, path, fields or ["text"])
+                yield from _table(stream, path, fields)
             else:
                 yield from _numbered(cut(iter(partial(stream.read, TEXT_PIECE), ""), TEXT_PIECE))
     except UnicodeError as error:
@@ -124,7 +125,7 @@ def _records_prefix(stream: IO[str], fields: Sequence[str]) -> str:
             lists.append(prefix)
         if prefix == "" and event == "end_map":
             break
-    return lists[0] if len(lists) == 1 and fields == ["text"] else ""
+    return lists[0] if len(lists) == 1 and "text" in fields else ""
 
 
 def _table(stream: IO[str], path: Path, fields: Sequence[str]) -> Iterator[Row]:
@@ -139,7 +140,7 @@ def _table(stream: IO[str], path: Path, fields: Sequence[str]) -> Iterator[Row]:
     ]
     if not candidates:
         return
-    skipped, delimiter, _ = max(candidates, key=lambda c: (fields[0] in c[2], -c[0], len(c[2])))
+    skipped, delimiter, _ = max(candidates, key=lambda c: (not set(fields).isdisjoint(c[2]), -c[0], len(c[2])))
     rows = csv.reader(chain(head[skipped:], stream), delimiter=delimiter, strict=delimiter != "\t")
     try:
         header = [name.strip() for name in next(rows)]

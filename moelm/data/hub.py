@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from moelm.data.files import Row
 from moelm.errors import MoelmError, first_line
+from moelm.hub import require_reachable
 
 
 class Corpus(NamedTuple):
@@ -23,9 +24,10 @@ CORPORA = {
 
 def hub_rows(address: str) -> Iterator[Row]:
     """The training split of `hf:OWNER/NAME[:CONFIG]`."""
+    name, _, config = address.removeprefix("hf:").partition(":")
+    require_reachable(name)
     import datasets
 
-    name, _, config = address.removeprefix("hf:").partition(":")
     try:
         rows = datasets.load_dataset(name, config or None, split="train", streaming=True)
         for number, row in enumerate(_articles(rows) if name == "Salesforce/wikitext" else rows, 1):

@@ -1,7 +1,7 @@
 """From documents to a folder of tokens, in memory that does not grow with the corpus."""
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import tee
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -13,16 +13,10 @@ from moelm.data.split import Split, lot
 from moelm.data.store import TokenData, write_tokens
 from moelm.data.tokenizer import SMALLEST_VOCABULARY, Tokenizer
 from moelm.errors import MoelmError
+from moelm.progress import Progress, quiet
 from moelm.storage import atomic_folder
 
 TOKENIZER_SAMPLE = 100_000_000  # Bytes of training text that a new tokenizer learns from, at most.
-
-Progress = Callable[[str, int, int | None], None]
-"""Told the stage, the bytes done, and the bytes in all if that is known."""
-
-
-def quiet(stage: str, done: int, total: int | None) -> None:
-    """The Progress that tells no one."""
 
 
 def prepare(
@@ -49,7 +43,7 @@ def prepare(
         sides = ("val" if split.holds_out(lot(text)) else "train" for text, _ in again)
         pairs = zip(sides, tokenize(documents, tokenizer), strict=True)
         notes = {"sources": reader.sources, "documents_read": spool.n_documents, "skipped": dict(reader.skipped)}
-        write_tokens(folder, tokenizer, pairs, list(spool.domains), **notes)
+        write_tokens(folder, tokenizer, pairs, list(spool.domains), files=reader.files_digest(), **notes)
     return TokenData(out)
 
 

@@ -4,6 +4,7 @@ import codecs
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from hashlib import sha256
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from moelm.data.files import BinaryFileError, Row, name_and_format, read_rows
 from moelm.data.hub import CORPORA, hub_rows
 from moelm.data.store import holds_tokens
 from moelm.errors import MoelmError
+from moelm.storage import RUN_MARK
 
 MAX_DOCUMENT = 20_000_000  # Characters. The tokenizer needs about 100 bytes of memory for each.
 MAX_DOMAINS = 1024
@@ -28,8 +30,10 @@ class Reader:
         text_fields: Sequence[str] = (),
         encoding: str | None = None,
         max_bytes: int | None = None,
+        usual_fields: Sequence[str] = ("text",),
     ) -> None:
-        """`max_bytes` ends each source after that much text."""
+        """`max_bytes` ends each source after that much text. The `usual_fields` are tried if none is asked for."""
+        self._usual = list(usual_fields)
         self.sources = [str(source) for source in sources]
         self.skipped: Counter[str] = Counter()
         self._labelled = [_split_label(source) for source in self.sources]
@@ -69,6 +73,17 @@ class Reader:
         if not domains:
             raise MoelmError(f"the corpus is empty: there is no text in {', '.join(self.sources)}")
 
+    def files_digest(self) -> str:
+        """Changes when a local source does, going by each file's size and first 64 KiB."""
+        paths = [Path(source) for _, source in self._labelled if source != "python" and source not in CORPORA]
+        digest = sha256()
+        for path in filter(Path.exists, paths):
+            for file in _files(path, Counter()) if path.is_dir() else [path]:
+                if file.is_file():
+                    with file.open("rb") as stream:
+                        digest.update(b"%d" % file.stat().st_size + stream.read(1 << 16))
+        return digest.hexdigest()[:16]
+
     def _documents(self, source: str) -> Iterator[Document]:
         path = Path(source)
         if source == "python":
@@ -86,22 +101,15 @@ class Reader:
         else:
             yield from self._from_file(path, name_and_format(path)[0])
 
-    def _from_folder(self, folder: Path, domain: str, parents: tuple[Path, ...] = ()) -> Iterator[Document]:
-        for path in sorted(folder.iterdir()):
-            if path.name.startswith("."):
-                self.skipped["hidden"] += 1
-            elif path.is_file():
-                try:
-                    yield from self._from_file(path, domain)
-                except BinaryFileError:
-                    self.skipped["binary"] += 1
-            elif path.is_dir() and not holds_tokens(path) and path.resolve() not in (*parents, folder.resolve()):
-                yield from self._from_folder(path, domain, (*parents, folder.resolve()))
-            else:
-                self.skipped["not text"] += 1
+    def _from_folder(self, folder: Path, domain: str) -> Iterator[Document]:
+        for path in _files(folder, self.skipped):
+            try:
+                yield from self._from_file(path, domain)
+            except BinaryFileError:
+                self.skipped["binary"] += 1
 
     def _from_file(self, path: Path, domain: str) -> Iterator[Document]:
-        return self._from_rows(read_rows(path, self._fields, self._encoding), str(path), domain)
+        return self._from_rows(read_rows(path, self._fields or self._usual, self._encoding), str(path), domain)
 
     def _from_rows(self, rows: Iterator[Row], origin: str, domain: str) -> Iterator[Document]:
         head = list(islice(rows, 100))
@@ -120,13 +128,28 @@ class Reader:
         names = {str(name).lower(): str(name) for record in records for name in record}
         self._names |= names
         if not names or any(field in names for field in self._fields):
-            return self._fields or ["text"]
+            return self._fields or self._usual
         # Among several files, the fields asked for may be meant for others.
         if not self._fields or self._several:
             wordy = [field for field, name in names.items() if _is_wordy(record.get(name) for record in records)]
-            if "text" in names or len(wordy) == 1:
-                return ["text"] if "text" in names else wordy
-        raise _no_field(origin, (self._fields or ["text"])[0], names)
+            usual = [field for field in self._usual if field in names]
+            if usual or len(wordy) == 1:
+                return usual[:1] or wordy
+        raise _no_field(origin, (self._fields or self._usual)[0], names)
+
+
+def _files(folder: Path, skipped: Counter[str], parents: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """A folder's files at any depth, without hidden ones, what moelm itself wrote there, or links that loop."""
+    parents = (*parents, folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            skipped["hidden"] += 1
+        elif path.is_file():
+            yield path
+        elif path.is_dir() and not (holds_tokens(path) or (path / RUN_MARK).exists() or path.resolve() in parents):
+            yield from _files(path, skipped, parents)
+        else:
+            skipped["not text"] += 1
 
 
 def _no_field(origin: str, field: str, names: Mapping[str, str]) -> MoelmError:

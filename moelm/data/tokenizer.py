@@ -2,31 +2,48 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from moelm.errors import MoelmError, first_line
+from moelm.hub import download
+from moelm.storage import read_manifest, write_manifest
 
-FILE = "tokenizer.json"
+FILE, MARKS = "tokenizer.json", "document_marks.json"
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 SMALLEST_VOCABULARY = 257  # Every byte, and the end of text.
 
 
-class Tokenizer:
-    """A vocabulary with an end-of-text token, which stands between documents and which no text can spell."""
+class Marks(NamedTuple):
+    """How a model expects a document to begin and end."""
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-        name = next((name for name in END_OF_TEXT if name in special), END_OF_TEXT[0])
-        if name not in special:
-            backend.add_special_tokens([name])
+    opening: list[int]
+    ends: list[int]
+    """Generation stops at any of them. The first stands between documents in training."""
+    spelt: bool = False
+    """Whether a prompt can spell special tokens, as chat formats need. A corpus never can."""
+
+
+class Tokenizer:
+    """A vocabulary with an end-of-text token. Unless `marks` say otherwise, that token also opens each document."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, marks: Marks | None = None) -> None:
+        self._foreign = marks is not None
+        if marks is None:
+            special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+            name = next((name for name in END_OF_TEXT if name in special), END_OF_TEXT[0])
+            if name not in special:
+                backend.add_special_tokens([name])
+            end = [backend.get_vocab()[name]]
+            marks = Marks(end, end)
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True
-        self.backend, vocabulary = backend, backend.get_vocab()
-        self.end_of_text: int = vocabulary[name]
-        self.size: int = max(vocabulary.values()) + 1
+        self.backend, self.marks = backend, marks
+        self.opening, self.ends, self.end_of_text = marks.opening, marks.ends, marks.ends[0]
+        self.size: int = max(backend.get_vocab().values()) + 1
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
@@ -47,17 +64,15 @@ class Tokenizer:
     def load(cls, source: str | Path) -> "Tokenizer":
         """From a tokenizer.json, a folder that holds one, or the name of a model on the Hugging Face hub."""
         path = Path(source)
-        local = isinstance(source, Path) or path.exists() or path.suffix == ".json"
-        try:
-            if local:
-                return cls(tokenizers.Tokenizer.from_file(str(path / FILE if path.is_dir() else path)))
-            return cls(tokenizers.Tokenizer.from_pretrained(str(source)))
-        except Exception as error:  # The library raises nothing narrower.
-            where = "" if local else ", which is no file, from the hub"
-            raise MoelmError(f"cannot load the tokenizer {source}{where}: {first_line(error)}") from error
+        if not (isinstance(source, Path) or path.exists() or path.suffix == ".json"):
+            path = download(str(source), [FILE])
+        marks = read_manifest(path / MARKS, 1) if (path / MARKS).is_file() else None
+        return cls(read_backend(path), Marks(*(marks[key] for key in Marks._fields)) if marks else None)
 
     def save(self, folder: Path) -> None:
         (folder / FILE).write_text(self.backend.to_str(), encoding="utf-8")
+        if self._foreign:
+            write_manifest(folder / MARKS, 1, self.marks._asdict())
 
     def same_as(self, other: "Tokenizer") -> bool:
         return bool(self.backend.to_str() == other.backend.to_str())
@@ -71,6 +86,14 @@ class Tokenizer:
         except TypeError as error:
             raise MoelmError("the text is not a string of valid Unicode") from error
 
+    def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
+        """With the opening. An empty prompt starts a new document."""
+        self.backend.encode_special_tokens = not self.marks.spelt
+        try:
+            return [[*self.opening, *ids] or [self.end_of_text] for ids in self.encode_batch(texts)]
+        finally:
+            self.backend.encode_special_tokens = True
+
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
 
@@ -81,6 +104,15 @@ class Tokenizer:
         if pieces:
             pieces[-1] += stream.flush()
         return pieces
+
+
+def read_backend(path: Path) -> tokenizers.Tokenizer:
+    """From a tokenizer.json, or a folder that holds one."""
+    file = path / FILE if path.is_dir() else path
+    try:
+        return tokenizers.Tokenizer.from_file(str(file))
+    except Exception as error:  # The library raises nothing narrower.
+        raise MoelmError(f"cannot load the tokenizer {file}: {first_line(error)}") from error
 
 
 class TextStream:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from moelm.data.documents import Tokenized
+from moelm.data.tokenizer import Tokenizer
 
 
 class Windows(NamedTuple):
-    """A batch. A document's inputs are the end-of-text token and its ids; its targets, its ids and that token."""
+    """A batch. A document's inputs are the tokenizer's opening and its ids; its last target is the end of text."""
 
     inputs: np.ndarray
     targets: np.ndarray
@@ -19,9 +20,10 @@ class Windows(NamedTuple):
     """For each row, its document's number in the group, and which of that document's inputs it holds."""
 
 
-def windows(group: Sequence[Tokenized], end_of_text: int, context: int, batch_tokens: int) -> Iterator[Windows]:
+def windows(group: Sequence[Tokenized], tokenizer: Tokenizer, context: int, batch_tokens: int) -> Iterator[Windows]:
     """Each document in consecutive windows of at most `context` tokens, batched with others of like length."""
-    streams = [np.concatenate([[end_of_text], document.ids, [end_of_text]]) for document in group]
+    opening, end_of_text = np.array(tokenizer.opening, np.int64), tokenizer.end_of_text
+    streams = [np.concatenate([opening, document.ids, [end_of_text]]) for document in group]
     spans = [
         (number, slice(start, min(start + context, len(stream) - 1)))
         for number, stream in enumerate(streams)

@@ -1,6 +1,7 @@
 """Text generation."""
 
-from moelm.generate.engine import Completion, generate
+from moelm.generate.completion import Completion
+from moelm.generate.engine import Engine
 from moelm.generate.sampling import Sampling
 
-__all__ = ["Completion", "Sampling", "generate"]
+__all__ = ["Completion", "Engine", "Sampling"]

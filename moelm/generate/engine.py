@@ -1,112 +1,96 @@
-"""Decoding with a KV cache, as an iterator. Each token's routing is recorded on the way."""
+"""Generation for any number of prompts, as an iterator."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
-from moelm.data.tokenizer import TextStream, Tokenizer
+from moelm.data.tokenizer import Tokenizer
 from moelm.errors import MoelmError
+from moelm.evaluate import Steering
+from moelm.generate.completion import Completion, Row
+from moelm.generate.decoder import Decoder
 from moelm.generate.sampling import Sampling
+from moelm.generate.steps import Steps, choose_step
+from moelm.hardware import memory_bytes
 from moelm.model import Transformer
 
-BATCH_SIZE = 32
+MOST_ROWS = 256
 
 
-@dataclass
-class Completion:
-    """What follows one prompt. Each list has an entry per new token."""
+class Engine:
+    def __init__(self, model: Transformer, tokenizer: Tokenizer, steering: Steering = None, int8: bool = False) -> None:
+        self._model, self._tokenizer, self._steering, self._int8 = model, tokenizer, steering, int8
+        self._idle: dict[tuple[Sampling, int, int], Decoder] = {}  # The last decoder, if no generation is using it.
 
-    prompt: str
-    tokens: list[int] = field(default_factory=list)
-    pieces: list[str] = field(default_factory=list)
-    experts: list[list[list[int]]] = field(default_factory=list)
-    """[token][layer][choice] Where the token went when the model read it."""
-    weights: list[list[list[float]]] = field(default_factory=list)
-    stop_reason: Literal["end_of_text", "max_tokens", "context"] | None = None
+    @cached_property
+    def steps(self) -> Steps:
+        with torch.inference_mode():
+            return choose_step(self._model, self._steering, self._int8)
 
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
+    def generate(self, prompts: Sequence[str], max_tokens: int, sampling: Sampling) -> Iterator[list[Completion]]:
+        """`sampling.samples` completions of each prompt in turn. The same list is yielded as they grow."""
+        if max_tokens < 1:
+            raise MoelmError(f"max-tokens must be at least 1, not {max_tokens}")
+        encoded, context = self._tokenizer.encode_prompts(prompts), self._model.settings.context
+        for number, ids in enumerate(encoded, 1):
+            if len(ids) >= context:
+                opening, which = len(self._tokenizer.opening), f"prompt {number}" if prompts[1:] else "the prompt"
+                raise MoelmError(
+                    f"{which} has {len(ids) - opening} tokens, but the model's context of {context} "
+                    f"has room for {context - 1 - opening}"
+                )
+        completions = [Completion(prompt) for prompt in prompts for _ in range(sampling.samples)]
+        return self._batches(completions, encoded, max_tokens, sampling)
+
+    def _batches(
+        self, completions: list[Completion], encoded: list[list[int]], max_tokens: int, sampling: Sampling
+    ) -> Iterator[list[Completion]]:
+        model, shape, seeds = self._model, self._model.settings.model, np.random.SeedSequence(sampling.seed)
+        needed = max(map(len, encoded), default=0) + max_tokens
+        # Rounded up on a GPU, where a decoder of the same size can be used again with its graphs.
+        length = min(model.settings.context, -(-needed // 256) * 256 if self.steps.graphed else needed)
+        cache_bytes = 2 * shape.n_layers * shape.n_kv_heads * length * shape.d_head * model.head_weight.itemsize
+        n_rows = max(1, min(MOST_ROWS, memory_bytes(model.device) // 4 // (cache_bytes + 32 * shape.vocab_size)))
+        for start in range(0, len(completions), n_rows):
+            batch = completions[start : start + n_rows]
+            limits = tuple(sampling.stop), max_tokens, model.settings.context
+            rows = [
+                Row(completion, encoded[number // sampling.samples], self._tokenizer, seed, *limits)
+                for number, (completion, seed) in enumerate(zip(batch, seeds.spawn(len(batch)), strict=True), start)
+            ]
+            yield from (completions for _ in self._decode(rows, length, sampling))
+
+    @torch.inference_mode()
+    def _decode(self, rows: list[Row], length: int, sampling: Sampling) -> Iterator[None]:
+        kind = replace(sampling, seed=None, stop=(), samples=1), len(rows), length
+        decoder = self._idle.pop(kind, None)
+        self._idle.clear()
+        decoder = decoder or Decoder(self._model, self._steering, self.steps, kind[0], self._tokenizer.size, *kind[1:])
+        rows.sort(key=lambda row: -len(row.ids))
+        decoder.read([row.ids for row in rows])
+        while rows:
+            draws = np.stack([row.random.random(decoder.stride, np.float32) for row in rows], 1)
+            tokens, logprobs, routing = decoder.advance(draws)
+            results = tokens, logprobs, routing[:, :, 0].astype(int), routing[:, :, 1]
+            for turn in zip(*(each.tolist() for each in results), strict=True):
+                for row, *result in zip(rows, *turn, strict=True):
+                    if row.completion.stop_reason is None:
+                        row.add(*result)
+            rows = _compacted(rows, decoder)
+            yield
+        if self.steps.graphed:
+            self._idle = {kind: decoder}
 
 
-def generate(
-    model: Transformer, tokenizer: Tokenizer, prompts: Sequence[str], max_tokens: int, sampling: Sampling
-) -> Iterator[list[Completion]]:
-    """The prompts' completions, yielded as they grow: the same list each time, a token longer per unfinished row."""
-    if max_tokens < 1:
-        raise MoelmError(f"max-tokens must be at least 1, not {max_tokens}")
-    # As in training, the end-of-text token opens a document.
-    encoded = [[tokenizer.end_of_text, *ids] for ids in tokenizer.encode_batch(prompts)]
-    context = model.settings.context
-    for ids in encoded:
-        if len(ids) >= context:
-            raise MoelmError(
-                f"the prompt has {len(ids) - 1} tokens, but the model's context of {context} has room for {context - 2}"
-            )
-    completions = [Completion(prompt) for prompt in prompts]
-    # A random stream per prompt, so that no completion depends on the others.
-    seeds = np.random.SeedSequence(sampling.seed).spawn(len(prompts))
-    rows = [_Row(*parts, tokenizer) for parts in zip(completions, encoded, seeds, strict=True)]
-    batches = (rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE))
-    return (completions for batch in batches for _ in _decode(model, tokenizer, batch, max_tokens, sampling))
-
-
-class _Row:
-    def __init__(
-        self, completion: Completion, ids: list[int], seed: np.random.SeedSequence, tokenizer: Tokenizer
-    ) -> None:
-        self.completion, self.ids = completion, ids
-        self.random, self.text = np.random.default_rng(seed), TextStream(tokenizer, after=ids[1:])
-
-    def add(self, token: int, experts: list[list[int]], weights: list[list[float]]) -> None:
-        self.completion.tokens.append(token)
-        self.completion.pieces.append(self.text.push(token))
-        self.completion.experts.append(experts)
-        self.completion.weights.append(weights)
-
-    def finish(self, reason: Literal["end_of_text", "max_tokens", "context"]) -> None:
-        self.completion.stop_reason = reason
-        if rest := self.text.flush():
-            self.completion.pieces[-1] += rest
-
-
-@torch.inference_mode()
-def _decode(
-    model: Transformer, tokenizer: Tokenizer, rows: list[_Row], max_tokens: int, sampling: Sampling
-) -> Iterator[None]:
-    """Advances the rows together, and yields after each token."""
-    device, context = model.device, model.settings.context
-    prompts = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True).to(device)
-    positions = torch.tensor([len(row.ids) for row in rows], device=device)
-    cache = model.new_cache(len(rows), min(context, prompts.shape[1] + max_tokens))
-    # A short prompt's padding goes into the cache too; its own tokens overwrite that before anything can see it.
-    hidden, _ = model.hidden_states(prompts, torch.arange(prompts.shape[1], device=device) < positions[:, None], cache)
-    hidden = hidden[torch.arange(len(rows), device=device), positions - 1]
-
-    while rows:
-        draws = torch.tensor([row.random.random(dtype=np.float32) for row in rows], device=device)
-        # The vocabulary may be padded with ids that are no tokens.
-        tokens = sampling.pick(model.head(hidden)[:, : tokenizer.size], draws)
-        hidden, routings = model.hidden_states(tokens[:, None], cache=cache, start=positions)
-        hidden, positions = hidden[:, 0], positions + 1
-        experts = torch.stack([routing.experts for routing in routings], 1).tolist()
-        weights = torch.stack([routing.weights for routing in routings], 1).tolist()
-        for number, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
-            if token == tokenizer.end_of_text:
-                row.finish("end_of_text")
-                continue
-            row.add(token, experts[number], weights[number])
-            if len(row.completion.tokens) == max_tokens:
-                row.finish("max_tokens")
-            elif len(row.ids) + len(row.completion.tokens) == context:
-                row.finish("context")
-
-        live = [number for number, row in enumerate(rows) if row.completion.stop_reason is None]
-        if len(live) < len(rows):
-            rows, hidden, positions = [rows[number] for number in live], hidden[live], positions[live]
-            cache = [layer._replace(keys=layer.keys[live], values=layer.values[live]) for layer in cache]
-        yield
+def _compacted(rows: list[Row], decoder: Decoder) -> list[Row]:
+    """The unfinished rows. The last of them move into the gaps, and the others stay where they are."""
+    live = [number for number, row in enumerate(rows) if row.completion.stop_reason is None]
+    if sources := [number for number in live if number >= len(live)]:
+        targets = sorted(set(range(len(live))) - set(live))
+        decoder.move(sources, targets)
+        for source, target in zip(sources, targets, strict=True):
+            rows[target] = rows[source]
+    return rows[: len(live)]

@@ -5,9 +5,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from moelm.kernels import products, tiles
+from moelm.kernels.routing import choose, dispatch
 from moelm.kernels.tiles import row_tile
 
-__all__ = ["backward", "forward", "row_tile"]
+__all__ = ["backward", "choose", "dispatch", "forward", "row_tile"]
 
 
 def forward(
@@ -21,25 +22,23 @@ def forward(
     tile: int,
 ) -> tuple[Tensor, Tensor]:
     """The output [T, D], and the gate and up values [R, 2F] that `backward` needs."""
-    (n_experts, D, F), K, n_rows = down.shape, weights.shape[1], len(assignments)
-    tile_experts = _tile_experts(ends, n_rows, tile)
-    hidden, activation = x.new_empty(n_rows, 2 * F), x.new_empty(n_rows, F)
-    shape = _tiles(x, tile, 2 * F).product
+    (E, width, D), F, K, n_rows = gate_up.shape, down.shape[2], weights.shape[1], len(assignments)
+    hidden, activation = x.new_empty(n_rows, width), x.new_empty(n_rows, F)
+    shape = _tiles(x, tile, width).product
     with torch.cuda.device_of(x):
-        products.swiglu_forward[(len(tile_experts) * cdiv(2 * F, shape.columns),)](
-            x, weights, gate_up, hidden, activation, assignments, tile_experts, n_experts,
-            D, F, K, tile, **shape.options(),
-        )  # fmt: skip
-        return _project_and_combine(activation, down.mT, rows, tile_experts, tile), hidden
+        products.activation_forward[(n_rows // tile * cdiv(width, shape.columns),)](
+            x, weights, gate_up, hidden, activation, assignments, ends, E, D, F, K, width > F, tile, **shape.options()
+        )
+        return _project_and_combine(activation, down.mT, rows, ends, tile), hidden
 
 
 def backward(
     dy: Tensor,
-    hidden: Tensor,
     x: Tensor,
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
+    hidden: Tensor,
     rows: Tensor,
     assignments: Tensor,
     ends: Tensor,
@@ -47,22 +46,21 @@ def backward(
     master_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of x, weights, gate_up and down."""
-    (n_experts, D, F), K, n_rows = down.shape, weights.shape[1], len(assignments)
-    tile_experts = _tile_experts(ends, n_rows, tile)
-    shape = _tiles(x, tile, F).swiglu_backward
+    (E, D, F), K, n_rows = down.shape, weights.shape[1], len(assignments)
+    shape = _tiles(x, tile, F).activation_backward
     column_tiles = cdiv(F, shape.columns)
     d_hidden, activation = torch.empty_like(hidden), x.new_empty(n_rows, F)
     d_weights = weights.new_zeros(len(x), K, column_tiles)
     d_gate_up, d_down = torch.empty_like(gate_up, dtype=master_dtype), torch.empty_like(down, dtype=master_dtype)
     with torch.cuda.device_of(x):
-        products.swiglu_backward[(len(tile_experts) * column_tiles,)](
-            dy, weights, down, hidden, d_hidden, activation, d_weights, assignments, tile_experts, n_experts,
-            D, F, K, tile, **shape.options(),
+        products.activation_backward[(n_rows // tile * column_tiles,)](
+            dy, weights, down, hidden, d_hidden, activation, d_weights, assignments, ends,
+            E, D, F, K, hidden.shape[1] > F, tile, **shape.options(),
         )  # fmt: skip
         _weight_gradient(d_down.mT, activation, dy, assignments, ends, K, tile)
         del activation
         _weight_gradient(d_gate_up, d_hidden, x, assignments, ends, K, tile)
-        dx = _project_and_combine(d_hidden, gate_up, rows, tile_experts, tile)
+        dx = _project_and_combine(d_hidden, gate_up, rows, ends, tile)
     return dx, d_weights.sum(-1), d_gate_up, d_down
 
 
@@ -70,18 +68,13 @@ def _tiles(like: Tensor, rows: int, width: int) -> tiles.Tiles:
     return tiles.choose_tiles(tiles.card(like.device).shared_memory, rows, like.dtype, width)
 
 
-def _tile_experts(ends: Tensor, n_rows: int, tile: int) -> Tensor:
-    starts = torch.arange(0, n_rows, tile, dtype=ends.dtype, device=ends.device)
-    return torch.searchsorted(ends, starts, right=True, out_int32=True)
-
-
-def _project_and_combine(inputs: Tensor, matrices: Tensor, rows: Tensor, tile_experts: Tensor, tile: int) -> Tensor:
+def _project_and_combine(inputs: Tensor, matrices: Tensor, rows: Tensor, ends: Tensor, tile: int) -> Tensor:
     """[R, N] rows times their experts' [E, N, D] matrices, summed per token: [T, D]."""
     (n_experts, N, D), (n_tokens, K) = matrices.shape, rows.shape
     outputs, y = inputs.new_empty(len(inputs), D), inputs.new_empty(n_tokens, D)
     shape = _tiles(inputs, tile, D).product
-    products.project[(len(tile_experts) * cdiv(D, shape.columns),)](
-        inputs, matrices, outputs, tile_experts, n_experts, N, D, *matrices.stride()[1:], tile, **shape.options()
+    products.project[(len(inputs) // tile * cdiv(D, shape.columns),)](
+        inputs, matrices, outputs, ends, n_experts, N, D, *matrices.stride()[1:], tile, **shape.options()
     )
     columns = min(next_power_of_2(D), 1024)
     products.combine[(n_tokens, cdiv(D, columns))](outputs, rows, y, D, K, columns, num_warps=max(1, columns // 256))

@@ -1,8 +1,9 @@
 """The kernels of the experts' forward and backward passes.
 
 They work on R rows sorted by expert, each expert's segment padded to whole tiles of ROWS, so a tile has one expert and
-needs no row mask. `tile_experts` names it, or holds n_experts past the last segment. `assignments` gives each row's
+needs no row mask. `ends` says where each segment ends; tiles past the last do nothing. `assignments` gives each row's
 token x K + choice, or -1 for padding, which reads as zeros. All tensors are contiguous. No kernel uses atomics.
+Without GATED, the experts are GELU ones, and 2F below is F.
 """
 
 import triton
@@ -16,12 +17,19 @@ def _inside(offsets: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _locate(tile_experts: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
+def _locate(ends: tl.tensor, E: tl.int32, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
     """This program's expert, rows and column tile. Neighbours share rows and an expert, and so the cache."""
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     row_tile = tl.program_id(0) // across
     rows = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    return tl.load(tile_experts + row_tile).to(tl.int64), rows, tl.program_id(0) % across
+    numbers = tl.arange(0, 1024)  # The most experts that a layer can have.
+    passed = tl.load(ends + numbers, numbers < E, 2**31 - 1) <= row_tile * ROWS
+    return tl.sum(passed.to(tl.int32)).to(tl.int64), rows, tl.program_id(0) % across
+
+
+@triton.jit
+def _normal_cdf(x: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
 
 
 @triton.jit
@@ -46,47 +54,55 @@ def _product(
     return total
 
 
-@triton.jit(do_not_specialize=["n_experts"])
-def swiglu_forward(
+@triton.jit(do_not_specialize=["E"])
+def activation_forward(
     x: tl.tensor,  # [T, D]
     weights: tl.tensor,  # [T, K]
     gate_up: tl.tensor,  # [E, 2F, D]
     hidden: tl.tensor,  # [R, 2F], written
     activation: tl.tensor,  # [R, F], written
     assignments: tl.tensor,
-    tile_experts: tl.tensor,
-    n_experts: tl.int32,
+    ends: tl.tensor,
+    E: tl.int32,
     D: tl.constexpr,
     F: tl.constexpr,
     K: tl.constexpr,
+    GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Gather, gate_up and SwiGLU, with the routing weight folded into the activation."""
-    expert, rows, column_tile = _locate(tile_experts, 2 * F, ROWS, COLUMNS)
-    if expert >= n_experts:
+    """Gather, gate_up and SwiGLU or GELU, with the routing weight folded into the activation."""
+    WIDTH: tl.constexpr = 2 * F if GATED else F
+    expert, rows, column_tile = _locate(ends, E, WIDTH, ROWS, COLUMNS)
+    if expert >= E:
         return
     assignment = tl.load(assignments + rows)
     real = assignment >= 0
     # Gate and up columns alternate in the tile, so one product gives both, with each pair in one thread's registers.
-    pairs = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    column_starts = gate_up + (expert * 2 * F + pairs % 2 * F + pairs // 2) * D
+    across = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    column_starts = gate_up + (expert * WIDTH + (across % 2 * F + across // 2 if GATED else across)) * D
     row_starts = x + (assignment // K).to(tl.int64) * D
-    both = _product(row_starts, real, column_starts, _inside(pairs, 2 * F, COLUMNS), D, 1, DEPTH)
-    gate, up = tl.split(tl.reshape(both, (ROWS, COLUMNS // 2, 2)))
+    product = _product(row_starts, real, column_starts, _inside(across, WIDTH, COLUMNS), D, 1, DEPTH)
 
-    columns = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-    inside = _inside(columns, F, COLUMNS // 2)[None, :]
-    gates = rows[:, None] * (2 * F) + columns[None, :]
-    tl.store(hidden + gates, gate, inside)
-    tl.store(hidden + gates + F, up, inside)
+    UNITS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    columns = column_tile * UNITS + tl.arange(0, UNITS)
+    inside = _inside(columns, F, UNITS)[None, :]
+    firsts = hidden + rows[:, None] * WIDTH + columns[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(product, (ROWS, UNITS, 2)))
+        tl.store(firsts, gate, inside)
+        tl.store(firsts + F, up, inside)
+        result = gate * tl.sigmoid(gate) * up
+    else:
+        tl.store(firsts, product, inside)
+        result = product * _normal_cdf(product)
     weight = tl.load(weights + assignment, real, 0.0)[:, None]
-    tl.store(activation + rows[:, None] * F + columns[None, :], gate * tl.sigmoid(gate) * up * weight, inside)
+    tl.store(activation + rows[:, None] * F + columns[None, :], result * weight, inside)
 
 
-@triton.jit(do_not_specialize=["n_experts"])
-def swiglu_backward(
+@triton.jit(do_not_specialize=["E"])
+def activation_backward(
     dy: tl.tensor,  # [T, D]
     weights: tl.tensor,  # [T, K]
     down: tl.tensor,  # [E, D, F]
@@ -95,21 +111,22 @@ def swiglu_backward(
     activation: tl.tensor,  # [R, F], written
     d_weights: tl.tensor,  # [T, K, column tiles], written where kept
     assignments: tl.tensor,
-    tile_experts: tl.tensor,
-    n_experts: tl.int32,
+    ends: tl.tensor,
+    E: tl.int32,
     D: tl.constexpr,
     F: tl.constexpr,
     K: tl.constexpr,
+    GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Gather dy, multiply by down, and take SwiGLU's derivative.
+    """Gather dy, multiply by down, and take the activation's derivative.
 
     The routing weight's gradient is that product's dot with the activation, so the experts' outputs are never stored.
     """
-    expert, rows, column_tile = _locate(tile_experts, F, ROWS, COLUMNS)
-    if expert >= n_experts:
+    expert, rows, column_tile = _locate(ends, E, F, ROWS, COLUMNS)
+    if expert >= E:
         return
     assignment = tl.load(assignments + rows).to(tl.int64)
     real = assignment >= 0
@@ -117,26 +134,31 @@ def swiglu_backward(
     inside = _inside(columns, F, COLUMNS)
     d_activation = _product(dy + assignment // K * D, real, down + expert * D * F + columns, inside, D, F, DEPTH)
 
-    gates = rows[:, None] * (2 * F) + columns[None, :]
-    gate = tl.load(hidden + gates, inside[None, :], 0.0).to(tl.float32)
-    up = tl.load(hidden + gates + F, inside[None, :], 0.0).to(tl.float32)
+    firsts = rows[:, None] * (2 * F if GATED else F) + columns[None, :]
+    gate = tl.load(hidden + firsts, inside[None, :], 0.0).to(tl.float32)
     weight = tl.load(weights + assignment, real, 0.0)[:, None]
-    sigmoid = tl.sigmoid(gate)
-    silu = gate * sigmoid
-    tl.store(activation + rows[:, None] * F + columns[None, :], silu * up * weight, inside[None, :])
-    tl.store(d_hidden + gates, d_activation * weight * up * (sigmoid + silu * (1 - sigmoid)), inside[None, :])
-    d_up = d_activation * silu
-    tl.store(d_hidden + gates + F, d_up * weight, inside[None, :])
-    tl.store(d_weights + assignment * ((F + COLUMNS - 1) // COLUMNS) + column_tile, tl.sum(d_up * up, 1), real)
+    if GATED:
+        up = tl.load(hidden + firsts + F, inside[None, :], 0.0).to(tl.float32)
+        sigmoid = tl.sigmoid(gate)
+        silu = gate * sigmoid
+        tl.store(d_hidden + firsts + F, d_activation * weight * silu, inside[None, :])
+        result, slope = silu * up, up * (sigmoid + silu * (1 - sigmoid))
+    else:
+        cdf = _normal_cdf(gate)
+        result, slope = gate * cdf, cdf + gate * tl.exp(-0.5 * gate * gate) * 0.3989422804014327
+    tl.store(d_hidden + firsts, d_activation * weight * slope, inside[None, :])
+    tl.store(activation + rows[:, None] * F + columns[None, :], result * weight, inside[None, :])
+    d_weight = tl.sum(d_activation * result, 1)
+    tl.store(d_weights + assignment * ((F + COLUMNS - 1) // COLUMNS) + column_tile, d_weight, real)
 
 
-@triton.jit(do_not_specialize=["n_experts"])
+@triton.jit(do_not_specialize=["E"])
 def project(
     inputs: tl.tensor,  # [R, N]
     matrices: tl.tensor,  # [E, N, D], with the strides given
     outputs: tl.tensor,  # [R, D], written
-    tile_experts: tl.tensor,
-    n_experts: tl.int32,
+    ends: tl.tensor,
+    E: tl.int32,
     N: tl.constexpr,
     D: tl.constexpr,
     STRIDE_N: tl.constexpr,
@@ -146,8 +168,8 @@ def project(
     DEPTH: tl.constexpr,
 ) -> None:
     """Each row times its expert's matrix: down on the way forward, gate_up on the way back."""
-    expert, rows, column_tile = _locate(tile_experts, D, ROWS, COLUMNS)
-    if expert >= n_experts:
+    expert, rows, column_tile = _locate(ends, E, D, ROWS, COLUMNS)
+    if expert >= E:
         return
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     inside, every_row = _inside(columns, D, COLUMNS), _inside(rows, ROWS, ROWS)

@@ -19,7 +19,7 @@ class Tile(NamedTuple):
 
 class Tiles(NamedTuple):
     product: Tile
-    swiglu_backward: Tile
+    activation_backward: Tile
     """Narrower, because its epilogue holds three more tiles in registers."""
     weight_gradient: Tile
     """More stages, because a gather in the loop halves the depth of the pipeline."""

@@ -1,19 +1,21 @@
 """A run's folder: its lock, its log, its checkpoints, and any tokens prepared for it."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from moelm.checkpoint import step_folders
+from moelm.checkpoint import LOG, OPTIMIZER, Checkpoint, step_folders
 from moelm.errors import MoelmError
-from moelm.storage import PARTIAL, atomic, discard
+from moelm.storage import PARTIAL, RUN_MARK, atomic, discard
 
-LOG, PREPARED, LOCK, MARK = "log.jsonl", "prepared", ".lock", ".moelm-run"
+PREPARED, LOCK = "prepared", ".lock"
+OUR_FILES = r"(config|tokenizer|document_marks)\.json|(model|optimizer)(-\d+)?\.safetensors"
 
 
 @contextmanager
@@ -32,10 +34,10 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
         if step_folders(folder):
             if not resume:
                 raise MoelmError(f"{folder} already holds a run; pass --resume to continue it, or choose another --out")
-        elif not (folder / MARK).exists():
+        elif not (folder / RUN_MARK).exists():
             for path in filter(Path.exists, (folder / LOG, folder / PREPARED)):
                 raise MoelmError(f"{path} was not written by a run, and would be overwritten; choose another --out")
-        (folder / MARK).touch()
+        (folder / RUN_MARK).touch()
         for partial in folder.glob(f".*{PARTIAL}"):
             if partial.name.startswith((".step-", f".{PREPARED}.")):
                 shutil.rmtree(partial)
@@ -44,7 +46,7 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
         yield
     finally:
         lock.release()
-        if created and {path.name for path in folder.iterdir()} <= {LOCK, MARK}:
+        if created and {path.name for path in folder.iterdir()} <= {LOCK, RUN_MARK}:
             shutil.rmtree(folder)
 
 
@@ -63,7 +65,29 @@ def append_log(folder: Path, record: Mapping[str, Any]) -> None:
         log.write(json.dumps(record).encode() + b"\n")
 
 
+def best_checkpoint(folder: Path) -> Checkpoint | None:
+    """The one with the lowest loss on the held-out sample, which is the same text at every step."""
+    scored = [each for each in _checkpoints(folder) if "val_sample_loss" in each.training["record"]]
+    return min(scored, key=lambda each: each.training["record"]["val_sample_loss"], default=None)
+
+
 def thin(folder: Path, keep: int | None) -> None:
-    """Delete all but the newest `keep` checkpoints."""
-    for old in step_folders(folder)[:-keep] if keep else []:
-        discard(old)
+    """Keep the newest `keep` checkpoints whole, and the weights of the best one and of the snapshots."""
+    best = best_checkpoint(folder)
+    for old in _checkpoints(folder)[:-keep] if keep else []:
+        ours = [path for path in old.folder.iterdir() if re.fullmatch(OUR_FILES, path.name)]
+        if old.training["snapshot"] or (best and old.folder == best.folder):
+            for path in ours:
+                if path.name.startswith(OPTIMIZER):
+                    path.unlink()
+        elif len(ours) == len(list(old.folder.iterdir())):  # Whoever put a file of their own there wants it kept.
+            discard(old.folder)
+
+
+def _checkpoints(folder: Path) -> list[Checkpoint]:
+    """Those that a run wrote and that still open."""
+    found = []
+    for each in step_folders(folder):
+        with suppress(MoelmError):
+            found.append(Checkpoint(each))
+    return [checkpoint for checkpoint in found if checkpoint.training]

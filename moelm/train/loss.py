@@ -51,6 +51,7 @@ def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         normaliser = logits.float().logsumexp(-1, keepdim=True)
         loss = normaliser - logits.float().where(hit, 0).sum(-1, keepdim=True)
         return loss.sum(), ((logits.float() - normaliser).exp() - hit.float()).to(logits.dtype)
-    log_probs = logits.log_softmax(-1, dtype=torch.float32)
-    chosen = log_probs.gather(-1, labels)
-    return -chosen.sum(), log_probs.exp_().scatter_(-1, labels, chosen.expm1()).to(logits.dtype)
+    probs = logits.softmax(-1, dtype=torch.float32)
+    chosen = probs.gather(-1, labels)
+    # A probability below fp32's range counts as a loss of 87; its gradient is exact all the same.
+    return -chosen.clamp(min=1e-38).log().sum(), probs.scatter_(-1, labels, chosen - 1).to(logits.dtype)

@@ -1,21 +1,26 @@
 """Starting or resuming a run: bringing its settings, data and weights together, or refusing to."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from moelm.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, step_folders
-from moelm.config import Settings, differences, load_settings, override
+import torch
+
+from moelm.checkpoint import OPTIMIZER, Checkpoint, step_folders
+from moelm.config import Settings, check_layout, differences, load_settings, override
 from moelm.config.settings import ARCHITECTURE
-from moelm.data.prepare import Progress, prepare, quiet
+from moelm.data.prepare import prepare
 from moelm.data.sources import Reader
 from moelm.data.store import TokenData, holds_tokens
 from moelm.errors import MoelmError
-from moelm.hardware import DTYPE_NAMES, choose_device, choose_dtype, processor
+from moelm.hardware import DTYPE_NAMES, choose_dtype, keep_freed_memory, processor
+from moelm.model import Transformer
+from moelm.parallel import Spread, World, fill
+from moelm.progress import Progress, quiet
 from moelm.storage import discard
 from moelm.train.folder import PREPARED, claim
 from moelm.train.plan import LENGTH, micro_batch_size, padded_vocabulary, plan
-from moelm.train.recipe import new_model
+from moelm.train.recipe import RATE_SETTINGS, initial_weights, learning_rates
 from moelm.train.step import TrainStep
 from moelm.train.trainer import Trainer
 
@@ -30,7 +35,7 @@ def open_run(
     out: str | Path,
     overrides: Iterable[str] = (),
     *,
-    init: str | Path | None = None,
+    init: str | Path | Checkpoint | None = None,
     resume: bool = False,
     text_fields: Sequence[str] = (),
     encoding: str | None = None,
@@ -39,71 +44,100 @@ def open_run(
     progress: Progress = quiet,
 ) -> Iterator[Trainer]:
     """The trainer of the run in `out`, which is locked meanwhile. The arguments are those of `moelm train`."""
-    out, origin = Path(out), Checkpoint(init) if init else None
-    inherited = {key: origin.settings.flat()[key] for key in ARCHITECTURE} if origin else {}
-    settings = load_settings(preset, overrides, inherited=inherited)
-    if origin:
-        _refuse_changes(origin.settings, settings, ARCHITECTURE, f"cannot start from {origin.folder}")
-    hardware = choose_device(device)
+    out, origin = Path(out), Checkpoint(init) if isinstance(init, str | Path) else init
+    settings = _starting_settings(preset, list(overrides), origin)
 
-    with claim(out, resume):
+    with World.joined(device) as world, ExitStack() as stack:
+        check_layout(settings, world.size)
+        world.first(lambda: stack.enter_context(claim(out, resume)))
         last = Checkpoint(out) if step_folders(out) else None
         if last:
-            settings = _resumed_settings(last, settings)
-            if dtype == "auto" and last.training["hardware"] == processor(hardware):
+            settings = _resumed_settings(last, settings, world.size)
+            if dtype == "auto" and last.training["hardware"] == processor(world.device):
                 dtype = last.training["dtype"]
-        precision = choose_dtype(dtype, hardware, training=True)
+        precision, start = choose_dtype(dtype, world.device, training=True), last or origin
         if not settings.train.micro_batch_size:
-            micro_batch_size(settings, hardware, precision)  # A model too large is refused before any text is read.
+            micro_batch_size(settings, world, precision)  # A model too large is refused before any text is read.
 
-        start = last or origin
         if len(data) == 1 and holds_tokens(data[0]):
             tokens = TokenData(Path(data[0]))
         else:
-            tokens = _prepared(Reader(data, text_fields, encoding), out, settings, start, progress)
+            world.first(lambda: _prepare(Reader(data, text_fields, encoding), out, settings, start, progress))
+            tokens = TokenData(out / PREPARED)
         if start:
             tokens.require_tokenizer(start.tokenizer(), start.folder)
         if last and last.training["data"] != tokens.fingerprint:
             raise MoelmError(f"cannot resume {out}: it was trained on other data; use --init for a new run from it")
         vocab_size = start.settings.model.vocab_size if start else padded_vocabulary(tokens.tokenizer.size)
         settings = override(settings, {"model.vocab_size": vocab_size})
-        settings = plan(settings, tokens.n_tokens("train"), hardware, precision)
+        micro = settings.train.micro_batch_size or micro_batch_size(settings, world, precision)
+        rates = learning_rates(settings, "imported" if start and start.origin else "trained" if origin else "new")
+        decided = {f"train.{RATE_SETTINGS[kind]}": rate for kind, rate in rates.items()}
+        settings = plan(
+            override(settings, decided | {"train.micro_batch_size": micro}), tokens.n_tokens("train"), world.device
+        )
+        yield Trainer(
+            _train_step(settings, world, precision, start, last), tokens, out, last, start.origin if start else None
+        )
 
-        step = TrainStep(new_model(settings, hardware), precision)
-        if start:
-            start.restore(WEIGHTS, step.model.state_dict())
-        if last:
-            last.restore(OPTIMIZER, step.optimizer.state)
-            if last.training["dtype"] != DTYPE_NAMES[precision]:
-                step.optimizer.reset_loss_scale()
-        yield Trainer(step, tokens, out, last)
+
+def _train_step(
+    settings: Settings, world: World, dtype: torch.dtype, start: Checkpoint | None, last: Checkpoint | None
+) -> TrainStep:
+    """Tensors come one at a time and each rank keeps its part, so none has to hold the whole model."""
+    if world.device.type == "cpu":
+        keep_freed_memory()
+    spread = Spread(Transformer.empty(settings), world)
+    weights = spread.model.state_dict()
+    for name, values in start.weights() if start else initial_weights(settings, world.device):
+        fill(weights[name], values)
+    step = TrainStep(spread.model, dtype, spread)
+    if last:
+        for name, values in last.tensors(OPTIMIZER, step.optimizer.state):
+            fill(step.optimizer.state[name], values)
+        if last.training["dtype"] != DTYPE_NAMES[dtype]:
+            step.optimizer.reset_loss_scale()
+    return step
 
 
-def _prepared(reader: Reader, out: Path, settings: Settings, start: Checkpoint | None, progress: Progress) -> TokenData:
+def _starting_settings(preset: str, overrides: list[str], origin: Checkpoint | None) -> Settings:
+    if not origin:
+        return load_settings(preset, overrides)
+    inherited = {key: origin.settings.flat()[key] for key in (*ARCHITECTURE, "model.vocab_size")}
+    settings = load_settings(preset, overrides, inherited=inherited)
+    _refuse_changes(origin.settings, settings, ARCHITECTURE, f"cannot start from {origin.folder}")
+    if settings.model.max_seq_len is None and origin.settings.context > settings.context:
+        return override(settings, {"model.max_seq_len": origin.settings.context})
+    return settings
+
+
+def _prepare(reader: Reader, out: Path, settings: Settings, start: Checkpoint | None, progress: Progress) -> None:
     """The sources as tokens inside the run folder. A resumed run keeps those that it began with."""
     folder = out / PREPARED
+    if step_folders(out):
+        if not holds_tokens(folder):
+            raise MoelmError(f"cannot resume {out} from text: give --data the prepared folder that it was trained on")
+        manifest = TokenData(folder).manifest
+        if manifest["sources"] != reader.sources:
+            raise MoelmError(f"cannot resume {out}: its data was {', '.join(manifest['sources'])}")
+        if manifest["files"] != reader.files_digest():
+            raise MoelmError(f"cannot resume {out}: its data's files have changed; --data {folder} has the old text")
+        return
     if holds_tokens(folder):
-        earlier = TokenData(folder)
-        if not step_folders(out):
-            discard(folder)
-        elif earlier.manifest["sources"] == reader.sources:
-            return earlier
-        else:
-            raise MoelmError(f"cannot resume {out}: its data was {', '.join(earlier.manifest['sources'])}")
-    elif step_folders(out):
-        raise MoelmError(f"cannot resume {out} from text: give --data the prepared folder that it was trained on")
-    if start:
-        return prepare(reader, folder, tokenizer=start.tokenizer(), progress=progress)
-    return prepare(reader, folder, settings.model.vocab_size, progress=progress)
+        discard(folder)
+    prepare(
+        reader, folder, None if start else settings.model.vocab_size, start.tokenizer() if start else None, progress
+    )
 
 
-def _resumed_settings(last: Checkpoint, settings: Settings) -> Settings:
+def _resumed_settings(last: Checkpoint, settings: Settings, n_ranks: int) -> Settings:
     """The new settings, with what they leave open decided as it was before."""
     if not last.training:
         raise MoelmError(f"{last.folder} has no state to resume from; use --init for a new run from it")
     _refuse_changes(last.settings, settings, FIXED, f"cannot resume {last.folder.parent}")
     old, new = last.settings.flat(), settings.flat()
-    kept = [key for key in ("train.micro_batch_size", "train.compile") if new[key] is None]
+    decided = ["compile", *RATE_SETTINGS.values(), *["micro_batch_size"] * (last.training["ranks"] == n_ranks)]
+    kept = [f"train.{key}" for key in decided if new[f"train.{key}"] is None]
     if all(new[key] is None for key in LENGTH):
         kept += LENGTH
     return override(settings, {key: old[key] for key in kept})

@@ -1,5 +1,8 @@
 import json
 import shlex
+import sys
+from io import BytesIO, TextIOWrapper
+from urllib.request import urlopen
 
 import pytest
 
@@ -109,7 +112,16 @@ def test_users_text_never_acts_on_the_terminal(cli, run, tmp_path):
         ("generate RUN --dtype fp8", "unknown dtype"),
         ("generate RUN --layer 2", "no layer 2"),
         ("generate RUN --max-tokens 0", "max-tokens"),
+        ("generate RUN --prompt-file empty.txt", "no prompt in empty.txt"),
+        ("generate RUN --force-expert 3", "LAYER:EXPERT"),
         ("analyze RUN", "nothing to analyze"),
+        ("analyze RUN --text a --html empty.txt", "not a routing report"),
+        ("export RUN empty.txt --format gguf", "already exists"),
+        ("import . o", "not a checkpoint"),
+        ("experts grow RUN o --experts 6 --tokens 256", "multiple"),
+        ("experts prune RUN o --experts 2", "needs --data"),
+        ("train nano --data CORPUS --out o parallel.experts=2", "torchrun"),
+        ("inspect nano --gpus 3 parallel.experts=3", "moe.n_experts (8) must be a multiple"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(cli, corpus, run, tmp_path, command, cause):
@@ -124,17 +136,61 @@ def test_bad_input_gets_one_line_and_leaves_nothing(cli, corpus, run, tmp_path, 
 def test_quickstart_ends_with_commands_that_work(cli, corpus):
     out = cli("quickstart", "--data", corpus, "--device=cpu", "train.steps=3", *SMALL[:4], "train.seq_len=128")
     assert out.index("A sample") < out.index("layer 1") < out.index("Next")
-    *commands, train = out.split("== Next ==\n")[1].splitlines()
+    report, *commands, train = out.split("== Next ==\n")[1].splitlines()
+    assert b"Routing in quickstart" in urlopen(report.split()[-1]).read()
     for words in map(shlex.split, commands):
         assert cli(*words[words.index("moelm") + 1 :])
     assert "YOUR_TEXT" in train
 
 
-@pytest.mark.parametrize("job", ["layer", "train"])
+def test_prompts_come_from_files_stdin_and_a_dialogue(cli, run, tmp_path, monkeypatch):
+    def prompts(*words):
+        return [each["prompt"] for each in cli("generate", run, "--max-tokens=2", "--json", *words)["completions"]]
+
+    (tmp_path / "p.txt").write_text("The café\r\n\r\n1 +\r\n", "utf-16", newline="")
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a\\nb"}')
+    assert prompts("--prompt-file=p.txt", "--samples=2") == ["The café", "The café", "1 +", "1 +"]
+    assert prompts("--prompt-file=p.jsonl") == ["a\nb"]
+    monkeypatch.setattr(sys, "stdin", TextIOWrapper(BytesIO(b"x\ny")))
+    assert prompts("--prompt-file=-") == ["x", "y"]
+    monkeypatch.setattr(sys, "stdin", TextIOWrapper(BytesIO(b"The cat\n" + b"~" * 99 + b"\n3 +\n")))
+    out = cli("generate", run, "--interactive", "--max-tokens=1")
+    assert out.startswith("The cat")
+    assert "\n3 +" in out
+    assert "has 99 tokens" in cli.stderr
+
+
+def test_a_model_goes_out_comes_back_changes_and_trains_on(cli, run, corpus):
+    loss = cli("eval", run, corpus, "--json")["loss"]
+    assert cli("export", run, "hf", "--format=hf", "--json")["type"] == "mixtral"
+    cli("import", "hf", "back")
+    assert cli("eval", "hf", corpus, "--json")["loss"] == cli("eval", "back", corpus, "--json")["loss"] == loss
+    assert cli("eval", "back", corpus, "--disable-expert=0:1", "--json")["loss"] != loss
+    assert "own text" in cli("experts", "grow", "back", "grown", "--experts=8", "--tokens=512")
+    pruned = cli("experts", "prune", "grown", "pruned", "--experts=3", "--data", corpus, "--tokens=512", "--json")
+    assert pruned["loss_after"] > pruned["loss_before"]
+    words = ("--init=pruned", "--data", corpus, "--out=r", *SMALL[4:], "train.steps=20", "--tensorboard", "--json")
+    assert cli("train", "nano", *words)["val_loss"] < pruned["loss_after"]
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator").EventAccumulator(
+        "r/tensorboard"
+    )
+    assert events.Reload().Scalars("loss")[-1].step == 20
+
+
+def test_time_to_loss_finds_a_run_that_reaches_the_peer_s_loss(cli, data, tmp_path):
+    result = cli("bench", "time-to-loss", *BENCH, "--data", data.folder, "--tokens=5000", "--plot=p.svg", "--json")
+    ours, twin, peer = result["shown"]
+    assert ours["loss"] <= peer["loss"] == min(run["loss"] for run in result["results"] if "peer" in run["name"])
+    assert result["speedup"] == pytest.approx(result["recipe_gain"] * result["step_gain"])
+    assert twin["name"] in (tmp_path / "p.svg").read_text()
+
+
+@pytest.mark.parametrize("job", ["layer", "train", "decode"])
 def test_bench_checks_then_times_every_contender(cli, data, job):
-    result = cli("bench", job, "nano", *BENCH, "--data", data.folder, "--json")
+    result = cli("bench", job, "nano", *BENCH, "--data", data.folder, "--tokens=4", "--json")
     rows = {row["name"]: row for row in result["results"]}
-    assert {"moelm", "dense twin", "transformers", "transformers, expert loop"} <= set(rows)
+    plain = "plain PyTorch, gather" if job == "decode" else "plain PyTorch, grouped_mm"
+    assert {"moelm", plain, "transformers", "transformers, expert loop"} <= set(rows)
     for row in rows.values():
         assert row["speedup"] == pytest.approx(rows["moelm"]["tflops"] / row["tflops"])
 

@@ -45,10 +45,16 @@ def test_help_inspect_and_prepare_never_import_torch(corpus, tmp_path):
 
 def test_a_new_process_resumes_bit_for_bit_inside_the_second_pass(data, tmp_path):
     per_pass = data.n_tokens("train") // (8 * 32)
-    words = (f"train.steps={2 * per_pass + 5}", "train.micro_batch_size=2", "moe.capacity_factor=1.0")
+    words = (
+        f"train.steps={2 * per_pass + 5}",
+        "moe.noise=0.5",
+        "moe.balance=bias",
+        "train.micro_batch_size=2",
+        "moe.capacity_factor=1.0",
+    )
     assert train(data.folder, tmp_path / "whole", *words).record["dropped_share"] > 0
     assert train(data.folder, tmp_path / "halves", *words, stop_at=per_pass + 7).step == per_pass + 7
-    subprocess.run(train_command(data, tmp_path / "halves", "--resume", words[-1]), check=True)
+    subprocess.run(train_command(data, tmp_path / "halves", "--resume", *words[1:3], words[-1]), check=True)
     assert stored(tmp_path / "halves") == stored(tmp_path / "whole")
 
 

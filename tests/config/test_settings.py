@@ -37,6 +37,11 @@ def test_one_expert_needs_no_top_k():
         ("moe.capacity_factor=nan", "moe.capacity_factor=nan"),
         ("train.optimizer=sgd", "muon"),
         ("moe.top_k=9", r"moe.top_k \(9\) cannot exceed moe.n_experts \(8\)"),
+        ("moe.top_k=1 moe.renormalize=true", "could not learn"),
+        ("moe.overflow=backup moe.capacity_factor=none", "nothing overflows"),
+        ("moe.overflow=backup moe.top_k=8", "no expert is left"),
+        ("moe.router=hash moe.noise=1", "moe.router=hash has no scores"),
+        ("moe.n_experts=2000", "1024"),
         ("model.d_model=100", "model.d_model.*model.n_heads"),
         ("model.n_kv_heads=3", "model.n_kv_heads"),
         ("model.max_seq_len=100", "train.seq_len"),
@@ -45,7 +50,7 @@ def test_one_expert_needs_no_top_k():
 )
 def test_a_bad_setting_is_named(word, cause):
     with pytest.raises(MoelmError, match=cause):
-        load_settings("nano", [word])
+        load_settings("nano", word.split())
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ PROBS = torch.tensor([0.1, 0.5, 0.0, 0.15, 0.25])
         ({"temperature": 1, "top_k": 2}, [0, 0.5, 0, 0, 0.25]),
         ({"temperature": 1, "top_k": 99}, PROBS.tolist()),
         ({"temperature": 1, "top_p": 0.8}, [0, 0.5, 0, 0.15, 0.25]),
+        ({"temperature": 1, "min_p": 0.4}, [0, 0.5, 0, 0, 0.25]),
+        ({"temperature": 0.5, "min_p": 0.05}, [0, 0.25, 0, 0.0225, 0.0625]),
         ({"temperature": 1, "top_p": 0.01}, [0, 1, 0, 0, 0]),
         ({"temperature": 1, "top_k": 3, "top_p": 0.8}, [0, 0.5, 0, 0, 0.25]),
     ],
@@ -28,7 +30,10 @@ def test_evenly_spread_draws_give_the_expected_shares(options, odds):
     assert not shares[torch.tensor(odds) == 0].any()
 
 
-@pytest.mark.parametrize("options", [{"temperature": -1}, {"top_k": 0}, {"top_p": 0}, {"top_p": 1.5}, {"seed": -1}])
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": -1}, {"top_k": 0}, {"top_p": 0}, {"top_p": 1.5}, {"seed": -1}, {"min_p": 2}, {"stop": [""]}],
+)
 def test_impossible_options_are_refused(options):
     with pytest.raises(MoelmError, match=next(iter(options)).replace("_", "-")):
         Sampling(**options)

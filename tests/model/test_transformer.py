@@ -4,6 +4,7 @@ import torch
 from moelm.bench.peer import mixtral
 from moelm.config import PRESETS, load_settings, measure
 from moelm.model import Transformer
+from moelm.model.causal import causal_attention
 from tests.helpers import random_model
 
 
@@ -52,15 +53,32 @@ def test_prompts_of_1_7_and_33_tokens_give_the_same_logits_alone_batched_and_cac
     alone = torch.cat([model(row[None])[0] for row in tokens])
     cache, rows, mask = model.new_cache(3, 40), torch.arange(3), torch.arange(33) < lengths[:, None]
     hidden, _ = model.hidden_states(tokens[:, :33] * mask, mask, cache)
-    torch.testing.assert_close(model.head(hidden)[mask], alone[:, :33][mask], rtol=0, atol=1e-4)
+    torch.testing.assert_close(model.logits(hidden)[mask], alone[:, :33][mask], rtol=0, atol=1e-4)
     for step in range(7):
         hidden, _ = model.hidden_states(tokens[rows, lengths + step, None], cache=cache, start=lengths + step)
-        torch.testing.assert_close(model.head(hidden[:, 0]), alone[rows, lengths + step], rtol=0, atol=1e-4)
+        torch.testing.assert_close(model.logits(hidden[:, 0]), alone[rows, lengths + step], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_the_parameter_counts_are_those_of_the_built_model(preset):
-    settings = load_settings(preset)
+@pytest.mark.parametrize("length", [128, 200])
+def test_blocked_attention_and_its_gradients_equal_torch_s(length):
+    inputs = [torch.randn(2, length, heads, 8).transpose(1, 2).requires_grad_() for heads in (6, 2, 2)]
+    ours = causal_attention(*inputs)
+    theirs = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+    dy = torch.randn_like(theirs)
+    assert "Blocked" in ours.grad_fn.name()
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y, inputs, dy)] for y in (ours, theirs)))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *PRESETS,
+        "nano moe.activation=gelu moe.d_shared=40 model.qk_norm=true model.tie_embeddings=true",
+        "nano moe.router=hash model.qk_norm=full model.qkv_bias=true model.head_width=20",
+    ],
+)
+def test_the_parameter_counts_are_those_of_the_built_model(words):
+    settings = load_settings(words.split()[0], words.split()[1:])
     with torch.device("meta"):
         model = Transformer(settings)
     total = sum(parameter.numel() for parameter in model.parameters())

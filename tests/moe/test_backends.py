@@ -36,12 +36,12 @@ def results(layer, x, dy, mask=None, dtype=torch.float32):
     return routing, [y, *torch.autograd.grad(y, [x, *layer.parameters()], dy.to(y.dtype))]
 
 
-def compare(backend, n_tokens, *shape, dtype=torch.float32, skew=0, masked=False):
+def compare(backend, n_tokens, *shape, dtype=torch.float32, skew=0, masked=False, **options):
     """The backend's routing and results, having checked them against the loop's in fp32."""
     torch.manual_seed(n_tokens)
     with KERNEL_DEVICE if backend == "triton" else CPU:
-        layer = MoE(*shape, backend="loop")
-        x, dy = torch.randn(2, n_tokens, layer.d_model)
+        layer = MoE(*shape, backend="loop", **options)
+        x, dy = torch.randn(n_tokens, layer.d_model), torch.randn(n_tokens, layer.d_out)
         x[:, 0], layer.router.data[:, 0] = 1, skew * torch.arange(layer.n_experts) / layer.n_experts
         mask = torch.rand(n_tokens) < 0.7 if masked else None
     _, expected = results(layer, x.requires_grad_(), dy, mask)
@@ -50,7 +50,7 @@ def compare(backend, n_tokens, *shape, dtype=torch.float32, skew=0, masked=False
         routing, found = results(layer, x, dy, mask, dtype)
         with torch.no_grad(), torch.autocast(x.device.type, dtype, dtype != torch.float32):
             assert torch.equal(layer(x, mask)[0], found[0])
-    for name, result, reference in zip(["y", "x", "router", "gate_up", "down"], found, expected, strict=True):
+    for name, result, reference in zip(["y", "x", *dict(layer.named_parameters())], found, expected, strict=True):
         assert relative_error(result, reference) < TOLERANCE[dtype] or (result - reference).abs().max() < 1e-6, name
     return routing, found
 
@@ -115,10 +115,8 @@ def test_it_compiles_as_one_graph(backend):
 @needs_triton
 def test_the_triton_path_reads_no_value_on_the_host(monkeypatch):
     """Meta tensors have no values, so any attempt to read one fails."""
-    import triton
-
     from moelm.kernels import products, tiles
-    from moelm.moe.grouped import _module, dispatch
+    from moelm.moe import grouped
     from moelm.moe.routing import route
 
     launches = []
@@ -126,12 +124,44 @@ def test_the_triton_path_reads_no_value_on_the_host(monkeypatch):
     monkeypatch.setattr(tiles, "card", lambda device: tiles.Card(99 * 1024, 80))
     with torch.device("meta"):
         x, gate_up, down = torch.empty(300, 16), torch.empty(4, 48, 16), torch.empty(4, 16, 24)
-        routing = route(torch.empty(300, 4), 2, 1.25, torch.empty(300, dtype=torch.bool))
-    inputs = (x, routing.weights, gate_up, down, *dispatch(routing, 64), 64)
-    y, hidden = _module("triton").forward(*inputs)
-    _module("triton").backward(y, hidden, *inputs, torch.float32)
-    assert len(launches) == 8
-    assert launches[0] == (triton.cdiv(600 + 4 * 63 - 63, 64),)
+        mask = torch.empty(300, dtype=torch.bool)
+        routing = route(torch.empty(300, 4), 2, 1.25, mask, backup=True, choose=grouped.choose_in_triton)
+    inputs = [x, routing.weights, gate_up, down]
+    y, *saved = grouped._forward(inputs, [routing.experts, routing.places, routing.kept, routing.filled], "triton")
+    grouped._module("triton").backward(y, *inputs, *saved, 64, torch.float32)
+    assert len(launches) == 11
+
+
+@needs_triton
+@pytest.mark.parametrize(("n_tokens", "n_experts", "top_k"), [(1, 1, 1), (700, 5, 3), (300, 64, 8), (20, 1024, 2)])
+def test_the_routing_kernels_equal_torch_s_operations(n_tokens, n_experts, top_k):
+    from moelm.kernels import routing as kernels
+    from moelm.moe import portable
+    from moelm.moe.routing import route
+
+    with KERNEL_DEVICE:
+        scores, mask = torch.randn(n_tokens, n_experts), torch.rand(n_tokens) < 0.8
+    found, expected = (route(scores, top_k, 1.0, mask, **options) for options in ({"choose": kernels.choose}, {}))
+    for name in ("experts", "kept", "demand", "filled"):
+        assert torch.equal(getattr(found, name), getattr(expected, name)), name
+    decisions = ([each.contiguous() for each in (r.experts, r.places, r.kept, r.filled)] for r in (found, expected))
+    layouts = [module.dispatch(*each, 9000, 16) for module, each in zip((kernels, portable), decisions, strict=True)]
+    torch.testing.assert_close(*layouts)
+    assert kernels.choose(scores * torch.nan, mask, top_k)[0].tolist() == [list(range(top_k))] * n_tokens
+
+
+@pytest.mark.parametrize("backend", FAST)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": "gelu", "d_out": 9},
+        {"d_out": 70, "d_shared": 11, "scoring": "sigmoid"},
+        {"overflow": "backup", "renormalize": False, "balance": "bias"},
+    ],
+    ids=str,
+)
+def test_variants(backend, options):
+    compare(backend, 150, 20, 45, 6, 2, 1.0, skew=2, masked=True, **options)
 
 
 @pytest.mark.gpu

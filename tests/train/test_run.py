@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import random
 import shutil
 from itertools import count
 from pathlib import Path
@@ -14,6 +15,7 @@ from moelm.checkpoint import Checkpoint, step_folders
 from moelm.data.prepare import prepare
 from moelm.data.sources import Reader
 from moelm.train import open_run
+from moelm.train.folder import best_checkpoint
 from tests.helpers import SMALL, same_tensors, train, write_corpus
 
 
@@ -33,10 +35,19 @@ def test_a_run_learns_and_logs(run, data):
 
 
 @pytest.mark.parametrize(
-    ("word", "dtype"), [("train.optimizer=adamw", "bf16"), ("moe.n_experts=1", "fp32"), ("moe.top_k=1", "fp16")]
+    ("word", "dtype"),
+    [
+        ("train.optimizer=adamw", "bf16"),
+        ("moe.n_experts=1", "fp32"),
+        ("moe.top_k=1", "fp16"),
+        ("model.tie_embeddings=true", "fp32"),
+        ("moe.router=hash", "fp32"),
+        ("moe.overflow=backup moe.d_shared=8 moe.activation=gelu model.qk_norm=true", "fp32"),
+        ("moe.scoring=sigmoid moe.balance=bias moe.noise=0.5 model.qkv_bias=true", "fp32"),
+    ],
 )
 def test_other_recipes_learn(data, tmp_path, word, dtype):
-    assert train(data.folder, tmp_path, "train.steps=40", word, dtype=dtype).record["val_loss"] < 4
+    assert train(data.folder, tmp_path, "train.steps=40", *word.split(), dtype=dtype).record["val_loss"] < 4
 
 
 def test_logging_evaluating_saving_and_tracing_change_no_weight(data, tmp_path):
@@ -47,7 +58,7 @@ def test_logging_evaluating_saving_and_tracing_change_no_weight(data, tmp_path):
             lm = moelm.load(trainer.folder, "cpu")
             lm.trace(lm.generate("The", max_tokens=2))
     assert same_tensors(trainer.model.state_dict(), plain.model.state_dict())
-    assert [folder.name for folder in step_folders(trainer.folder)] == [f"step-00000{n}" for n in range(4, 9)]
+    assert [folder.name for folder in step_folders(trainer.folder)] == ["step-000007", "step-000008"]
 
 
 def test_minutes_end_a_run_and_drive_its_schedule(data, tmp_path, monkeypatch):
@@ -154,6 +165,32 @@ def test_failing_at_each_write_or_rename_leaves_the_last_checkpoint(data, tmp_pa
             assert [record["step"] for record in log(survivor)] == [1, 2, 3, 4]
             assert not list(survivor.glob(".*.partial"))
     assert failing >= 10
+
+
+def test_an_overfitted_run_keeps_its_best_its_newest_and_its_snapshots(tmp_path):
+    pick = random.Random(0).choices
+    (tmp_path / "noise.json").write_text(json.dumps(["".join(pick("abcdefgh ", k=60)) for _ in range(30)]))
+    trainer = train(tmp_path / "noise.json", tmp_path / "run", "train.steps=100", "model.vocab_size=257")
+    best, scored = best_checkpoint(trainer.folder), [record for record in log(trainer.folder) if "val_loss" in record]
+    assert trainer.overfitted
+    assert best.training["record"] == min(scored, key=lambda record: record["val_loss"])
+    steps = [int(folder.name[5:]) for folder in step_folders(trainer.folder)]
+    assert {10, 30, 100} <= set(steps)
+    assert len(steps) <= 5
+    assert len(list(trainer.folder.glob("*/optimizer.safetensors"))) == 2
+
+
+def test_thinning_spares_a_checkpoint_that_holds_someone_s_file(data, tmp_path):
+    train(data.folder, tmp_path, "train.steps=6", "train.save_every=1", stop_at=2)
+    (tmp_path / "step-000001/notes.txt").write_text("mine")
+    train(data.folder, tmp_path, "train.save_every=1", resume=True)
+    assert [folder.name[-1] for folder in step_folders(tmp_path)] == ["1", "5", "6"]
+
+
+def test_resuming_after_the_source_has_changed_is_refused(tmp_path):
+    train(write_corpus(tmp_path / "a.jsonl"), tmp_path / "run", "train.steps=2")
+    with pytest.raises(MoelmError, match="files have changed"):
+        train(write_corpus(tmp_path / "a.jsonl", seed=1), tmp_path / "run", "train.steps=4", resume=True)
 
 
 @pytest.mark.gpu

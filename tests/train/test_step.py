@@ -45,6 +45,15 @@ def test_mixed_precision_gives_fp32_gradients_near_the_exact_ones(dtype, toleran
     assert 1e-5 < relative_error(found, gradients(BATCH, "moe.top_k=4")[0]) < tolerance
 
 
+@pytest.mark.parametrize("word", ["moe.noise=0", "moe.noise=1"])
+def test_recomputing_activations_changes_no_gradient_or_count(word):
+    (kept, first), (recomputed, second) = (
+        gradients(BATCH, word, f"train.recompute={each}") for each in ("false", "true")
+    )
+    assert torch.equal(kept, recomputed)
+    assert first.take_metrics() == second.take_metrics()
+
+
 @needs_triton
 def test_the_model_s_gradient_through_the_kernels():
     found, step = gradients(BATCH, "moe.backend=triton", "train.cuda_graph=false", device=KERNEL_DEVICE)

@@ -1,0 +1,69 @@
+"""The plain decoding step, which serves every model and device, and the choice of a faster one."""
+
+import logging
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moelm.errors import first_line
+from moelm.evaluate import Steering
+from moelm.generate.state import State, Step
+from moelm.model import Transformer
+
+
+class Steps(NamedTuple):
+    name: str
+    fast: Step
+    graphed: bool = False
+
+
+def plain_step(model: Transformer, steering: Steering, state: State, tokens: Tensor, record: Tensor) -> None:
+    hidden, routings = model.hidden_states(tokens[:, None], None, state.cache, state.positions, steering)
+    state.logits.copy_(model.logits(hidden[:, 0])[:, : state.logits.shape[1]])
+    record[:, 0] = torch.stack([routing.experts for routing in routings], 1)
+    record[:, 1] = torch.stack([routing.weights for routing in routings], 1)
+
+
+def choose_step(model: Transformer, steering: Steering, int8: bool) -> Steps:
+    """The fast steps know Mixtral's block, dense or not, and its raw-weight variant."""
+    shape, moe, device, dtype = model.settings.model, model.settings.moe, model.device, model.head_weight.dtype
+    plain = partial(plain_step, model, steering)
+    usual = (moe.router, moe.scoring, moe.balance, moe.activation) == ("learned", "softmax", "loss", "swiglu") and not (
+        steering or moe.d_shared or shape.qk_norm or shape.qkv_bias
+    )
+    if device.type == "cpu" and usual and dtype == torch.float32:
+        from moelm.generate.lean import LeanStep
+
+        return Steps("lean", LeanStep(model, plain, int8))
+    if device.type != "cuda":
+        return Steps("plain", plain)
+    graphed = model.moe_layers[0].choose_backend(device, dtype).name in ("triton", "dense")
+    if usual and graphed and dtype.itemsize == 2:
+        try:
+            from moelm.generate.fused import FusedStep
+
+            fused = FusedStep(model)
+            require_agreement(model, fused, plain)
+            return Steps("fused", fused, graphed)
+        except Exception as error:  # Triton, the C compiler and the driver each raise their own kinds.
+            logging.getLogger("moelm").warning("decoding without the fused kernels: %s", first_line(error))
+    return Steps("plain", plain, graphed)
+
+
+def require_agreement(model: Transformer, step: Step, reference: Step) -> None:
+    """A trial of three tokens, since kernels cannot be tested on every card. Most of its logits must be close."""
+    moe, n_tokens, results = model.settings.moe, model.settings.model.vocab_size, []
+    for each in (step, reference):
+        state, logits = State.new(model, n_tokens, 1, 16), []
+        for token in range(3):
+            record = state.logits.new_zeros(1, 2, len(model.blocks), moe.top_k)
+            each(state, state.positions.new_full((1,), (37 * token + 70) % n_tokens), record)
+            state.positions.add_(1)
+            logits.append(state.logits[0].clone())
+        results.append(torch.stack(logits))
+    # The median, because rounding may tip a near-tie in a router.
+    gap = float(((results[0] - results[1]).norm(dim=1) / results[1].norm(dim=1).clamp(min=1e-9)).median())
+    if not gap < 0.1:
+        raise RuntimeError(f"their logits are off by {gap:.1e}")
