@@ -8,21 +8,24 @@ ADVICE = "download its files elsewhere, and give their folder instead"
 
 
 def download(name: str, patterns: list[str]) -> Path:
-    """The folder, in the hub's cache, that holds a model's files of these patterns."""
-    from huggingface_hub import snapshot_download
+    """The folder, in the hub's cache, that holds a model's files of these patterns, or its one file of this name."""
+    from huggingface_hub import hf_hub_download, snapshot_download
 
+    fault = network_fault()
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        if len(patterns) == 1:
+            return Path(hf_hub_download(name, patterns[0], local_files_only=bool(fault))).parent
+        return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=bool(fault)))
     except Exception as error:  # The hub's client and the network each raise their own kinds.
-        raise MoelmError(f"cannot fetch {name} ({first_line(error.__cause__ or error)[:150]}); {ADVICE}") from error
+        raise MoelmError(f"cannot fetch {name} ({fault or first_line(error)[:150]}); {ADVICE}") from error
 
 
-def require_reachable(what: str) -> None:
-    """One quick request. `datasets` would retry for minutes."""
+def network_fault() -> str:
+    """Why the hub cannot be reached; empty if it can. One quick request, where its clients retry at length."""
     from huggingface_hub import constants, get_session
 
     try:
-        if not Path(what).exists():  # `datasets` also takes a local folder by that name.
-            get_session().head(constants.ENDPOINT, timeout=5)
+        get_session().head(constants.ENDPOINT, timeout=5)
     except Exception as error:
-        raise MoelmError(f"cannot reach the hub for {what} ({first_line(error)[:150]}); {ADVICE}") from error
+        return f"the hub cannot be reached: {first_line(error)[:150]}"
+    return ""

@@ -2,16 +2,17 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from secrets import token_hex
 from typing import Any
+
+import psutil
 
 from moelm.errors import MoelmError
 
-PARTIAL = ".partial"
 RUN_MARK = ".moelm-run"  # An empty file in each run folder.
 
 
@@ -20,7 +21,8 @@ def atomic(path: Path) -> Iterator[Path]:
     """A hidden name to write a file or folder under. It becomes `path` once all of it is on the disk."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{token_hex(4)}{PARTIAL}")
+    clear_partials(path.parent, re.escape(path.name))
+    partial = _hidden(path)
     try:
         yield partial
         for file in partial.iterdir() if partial.is_dir() else [partial]:
@@ -28,9 +30,7 @@ def atomic(path: Path) -> Iterator[Path]:
                 os.fsync(stream.fileno())
         partial.replace(path)
     finally:
-        if partial.is_dir():
-            shutil.rmtree(partial)
-        partial.unlink(missing_ok=True)
+        _remove(partial)
 
 
 @contextmanager
@@ -51,7 +51,25 @@ def require_free(path: Path) -> None:
 
 def discard(folder: Path) -> None:
     """Delete a folder that we wrote, hiding it first so that a half-deleted one never passes for whole."""
-    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.{token_hex(4)}{PARTIAL}")))
+    shutil.rmtree(folder.rename(_hidden(folder)))
+
+
+def clear_partials(folder: Path, names: str) -> None:
+    """Delete what a killed process left half written, on its way to a name that fits this pattern."""
+    for path in folder.glob(".*.partial"):
+        found = re.fullmatch(rf"\.(?:{names})\.moelm-(\d+)\.partial", path.name)
+        if found and (int(found[1]) == os.getpid() or not psutil.pid_exists(int(found[1]))):
+            _remove(path)
+
+
+def _hidden(path: Path) -> Path:
+    return path.with_name(f".{path.name}.moelm-{os.getpid()}.partial")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 def write_manifest(path: Path, version: int, contents: dict[str, Any]) -> None:

@@ -20,21 +20,25 @@ SPREAD = 0.1  # The difference between an expert's copies, relative to its weigh
 MARGIN = 4.0  # How far a token's preference between copies outweighs that between its chosen experts.
 
 
-def upcycle(model: Transformer, n_experts: int, top_k: int | None = None) -> Result:
-    """Copies of the dense MLP under a random router. Weights that add up to 1 leave the outputs as they were."""
+def upcycle(
+    model: Transformer, n_experts: int, top_k: int | None, documents: Sequence[Tokenized], tokenizer: Tokenizer
+) -> Result:
+    """Copies of the dense MLP under a random router. Weights that add up to 1 leave the outputs as they were.
+
+    The router is blind to what all tokens of `documents` have in common, which would send them all one way.
+    """
     top_k = 2 if top_k is None else top_k
     if (found := model.settings.moe.n_experts) > 1:
         raise MoelmError(f"upcycle takes a dense model, and this one has {found} experts; use grow")
     if top_k == 1:
         raise MoelmError("upcycle needs --top-k 2 or more: a top-1 weight stays raw, which would change the outputs")
     settings = _resized(model, n_experts, top_k, {"moe.renormalize": None, "moe.router": "learned"})
-    generator = torch.Generator().manual_seed(0)
+    generator, inputs = torch.Generator().manual_seed(0), _router_inputs(model, documents, tokenizer)
 
     def change(layer: int, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         copies = {name: tensor.repeat_interleave(n_experts, 0) for name, tensor in tensors.items()}
-        d_model = settings.model.d_model
-        # Where every expert is always chosen, only the router's weights can tell the copies apart.
-        return copies | {"router": torch.randn(n_experts, d_model, generator=generator) * d_model**-0.5}
+        router = _off_mean(torch.randn(n_experts, settings.model.d_model, generator=generator), inputs[layer])
+        return copies | {"router": router / (inputs[layer] @ router.T).std(0)[:, None].clamp(min=1e-6)}
 
     return settings, _changed(model, change)
 
@@ -132,14 +136,19 @@ def _router_inputs(model: Transformer, documents: Sequence[Tokenized], tokenizer
     return [torch.cat(parts).float() for parts in seen.values()]
 
 
+def _off_mean(rows: Tensor, x: Tensor) -> Tensor:
+    """The rows without their part along the mean of x."""
+    mean = torch.nn.functional.normalize(x.mean(0), dim=0)
+    return rows - (rows @ mean)[:, None] * mean
+
+
 def _dividers(x: Tensor, router: Tensor, copies: int, top_k: int) -> Tensor:
     """[copies, D] What to add to the router's row of each copy, the same for every expert.
 
     All experts' best copies then gain the same score, so a token keeps its experts and weights, unless it lies so near
     a border that a second copy of one beats another. The borders cut the main axes of x through its mean.
     """
-    mean = torch.nn.functional.normalize(x.mean(0), dim=0)
-    centred = x - (x @ mean)[:, None] * mean
+    centred = _off_mean(x, x)
     variances, axes = torch.linalg.eigh(centred.T @ centred / len(x))
     if copies >= min(centred.shape):
         raise MoelmError(f"{len(x)} tokens of width {x.shape[1]} are too few to divide among {copies} copies")

@@ -67,7 +67,7 @@ def main() -> None:
     args = parser.parse_args()
 
     device = choose_device()
-    settings = load_settings(args.preset, args.overrides, inherited={"moe.capacity_factor": None})
+    settings = load_settings(args.preset, args.overrides, defaults={"moe.capacity_factor": None})
     bench = Bench(settings, device, choose_dtype("auto", device, training=True), 7, say)
     if args.job == "layer":
         result = bench_layer(bench, STACKS)

@@ -46,9 +46,9 @@ def test_growing_with_top_k_kept_costs_little_and_divides_the_tokens(run, corpus
         assert 0.25 < routing.load()[::2].sum() < 0.75
 
 
-def test_upcycling_keeps_the_outputs_and_uses_every_expert():
+def test_upcycling_keeps_the_outputs_and_uses_every_expert(data):
     dense = random_model("moe.n_experts=1")
-    logits, routings = built(*surgery.upcycle(dense, 6))(TOKENS)
+    logits, routings = built(*surgery.upcycle(dense, 6, None, list(data.documents("val")), data.tokenizer))(TOKENS)
     torch.testing.assert_close(logits, dense(TOKENS)[0], rtol=0, atol=1e-4)
     assert all(routing.demand.all() for routing in routings)
 
@@ -71,8 +71,8 @@ def test_pruning_removes_experts_that_are_never_chosen_at_no_cost(data):
 @pytest.mark.parametrize(
     ("word", "operate", "cause"),
     [
-        ("moe.n_experts=4", lambda model: surgery.upcycle(model, 8), "use grow"),
-        ("moe.n_experts=1", lambda model: surgery.upcycle(model, 8, 1), "stays raw"),
+        ("moe.n_experts=4", lambda model: surgery.upcycle(model, 8, None, [], None), "use grow"),
+        ("moe.n_experts=1", lambda model: surgery.upcycle(model, 8, 1, [], None), "stays raw"),
         ("moe.n_experts=1", lambda model: surgery.grow(model, 8, None, [], None), "use upcycle"),
         ("moe.router=hash", lambda model: surgery.grow(model, 8, 4, [], None), "hash routing"),
         ("moe.n_experts=4", lambda model: surgery.prune(model, 4, None, [], None), "from 1 to 3"),

@@ -109,13 +109,13 @@ def _tokens(analysis: Analysis) -> Iterator[Chart]:
         return _lines(points, "layer", "share", x_type="ordinal")
 
     yield Chart(
-        "repetition", "Repetition", "How often two neighbouring tokens use the same expert.",
+        "repetition", "Repetition", "How often two neighbouring tokens use the same expert. Dashed lines are chance.",
         by_layer(repeat_first="first choice", repeat_any="any choice"),
     )  # fmt: skip
     yield Chart(
         "vocabulary", "How much the token decides",
         "The share of a frequent token's occurrences that go to its favourite expert, by the token itself and by the "
-        "next one; and the share of all routing that the token id explains.",
+        "next one; and the share of all routing that the token id explains. Dashed lines are chance.",
         by_layer(vocabulary_input="input", vocabulary_next="next", token_explained="explained"),
     )  # fmt: skip
     counts = analysis.counts
@@ -156,13 +156,14 @@ def _pairs(analysis: Analysis) -> Iterator[Chart]:
             "flow", "Flow to the next layer",
             f"Where an expert's tokens go next, by first choice. Chance is {1 / E:.0%} at even load. "
             f"The last layer has none.{which}",
-            _heat(rows("flow", 1), "next layer's", "expert", "share of tokens", len(busiest[0]), form=".0%"),
+            _heat(rows("flow", 1), "next expert", "expert", "share of tokens", len(busiest[0]), form=".0%"),
         )  # fmt: skip
 
 
 def _training(analysis: Analysis) -> Iterator[Chart]:
     log, (L, E, _) = analysis.log(), analysis.counts.shape
     if log:
+        log = log[len(log) // 50 :]  # The first steps' losses would flatten all the others.
         training = [(record["step"], record["loss"], "training", "measured") for record in log[:: -(-len(log) // 400)]]
         held = [(r["step"], r["val_loss"], "held out", "measured") for r in log if "val_loss" in r][-400:]
         yield Chart(
@@ -187,7 +188,8 @@ def _training(analysis: Analysis) -> Iterator[Chart]:
             for value, kind in ((each["overlap"], "measured"), (figures["saturation_chance"], "chance"))
         ]
         yield Chart(
-            "saturation", "Saturation", "How much of this checkpoint's routing the run's earlier ones already had.",
+            "saturation", "Saturation",
+            "How much of this checkpoint's routing the run's earlier ones already had. The dashed line is chance.",
             _lines(points, "step", "overlap", x_scale="log") | {"transform": [OF_LAYER]},
         )  # fmt: skip
 
@@ -223,7 +225,7 @@ def _heat(
     return {
         "data": {"values": rows},
         "transform": [*[OF_LAYER] * ("layer" in rows[0]), *numbered, {"flatten": ["column", "value"]}],
-        "height": min(320, max(60, 26 * n_rows)),
+        "height": min(320, max(190, 22 * n_rows)),
         "mark": "rect",
         "encoding": {
             "x": {"field": "column", "type": "ordinal", "title": x, "axis": axis},
@@ -245,10 +247,7 @@ def _lines(
     """Each point is x, y, its series, whether it is measured or chance, and perhaps its layer."""
     keys = "x", "y", "series", "kind", "layer"
     values = [dict(zip(keys, (a, round(b, 4), *rest), strict=False)) for a, b, *rest in points if b is not None]
-
-    def legend(key: str) -> Spec | None:
-        return {"title": None} if len({value[key] for value in values}) > 1 else None
-
+    legend = {"title": None} if len({value["series"] for value in values}) > 1 else None
     horizontal: Spec = {"field": "x", "type": x_type, "title": x, "axis": {"labelAngle": 0, "labelOverlap": "greedy"}}
     return {
         "data": {"values": values},
@@ -263,8 +262,8 @@ def _lines(
                 "axis": {"format": form},
                 "scale": {"zero": "%" in form},
             },
-            "color": {"field": "series", "legend": legend("series"), "sort": None},
-            "strokeDash": {"field": "kind", "scale": {"domain": ["measured", "chance"]}, "legend": legend("kind")},
+            "color": {"field": "series", "legend": legend, "sort": None},
+            "strokeDash": {"field": "kind", "scale": {"domain": ["measured", "chance"]}, "legend": None},
             "tooltip": [{"field": "series"}, {"field": "kind"}, {"field": "x", "title": x}, {"field": "y", "title": y}],
         },
     }

@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 import time
 from contextlib import redirect_stderr, redirect_stdout
@@ -48,6 +49,7 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _run(args: list[str] | None) -> None:
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # So that half-written output goes.
     try:
         app(args, prog_name="moelm")
     except (MoelmError, OSError) as error:

@@ -64,7 +64,7 @@ def bench(
         overrides, preset = [preset, *(overrides or ())], None
     preset = preset or ("nano" if not on_gpu else "tiny" if job == "time-to-loss" else "small")
     # Dropless, as the peers are: dropped assignments would be work that only moelm is spared.
-    settings = load_settings(preset, overrides or (), inherited={"moe.capacity_factor": None})
+    settings = load_settings(preset, overrides or (), defaults={"moe.capacity_factor": None})
     setting = timing.Bench(settings, hardware, precision, rounds, say)
     keep_freed_memory()  # As `moelm train` does. The peers gain from it too.
     if job == "layer":

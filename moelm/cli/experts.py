@@ -42,35 +42,31 @@ def experts(
 
     lm = load(checkpoint, device, "fp32")
     with progress_bar() as progress:
-        exact = operation == "upcycle" and not data  # Nothing to decide, and nothing to report.
         reading = {"text_fields": text_fields or (), "encoding": encoding, "progress": progress}
-        sample = [] if exact else _sample(lm, data, tokens, reading)
+        sample = _sample(lm, data, tokens, reading)
         if operation == "upcycle":
-            settings, weights = surgery.upcycle(lm.model, n_experts, top_k)
+            settings, weights = surgery.upcycle(lm.model, n_experts, top_k, sample, lm.tokenizer)
         elif operation == "grow":
             settings, weights = surgery.grow(lm.model, n_experts, top_k, sample, lm.tokenizer)
         else:
             settings, weights = surgery.prune(lm.model, n_experts, top_k, sample, lm.tokenizer, progress)
     save_checkpoint(out, settings, weights.items(), lm.tokenizer, lm.checkpoint.origin)
     del weights
-    result: dict[str, Any] = {"path": str(out), "n_experts": n_experts, "top_k": settings.moe.top_k}
-    if sample:
-        before, after = (evaluate(each.model, sample, lm.tokenizer) for each in (lm, load(out, device, "fp32")))
-        result |= {"loss_before": before["loss"], "loss_after": after["loss"], "tokens": before["tokens"]}
+    before, after = (evaluate(each.model, sample, lm.tokenizer) for each in (lm, load(out, device, "fp32")))
     if as_json:
-        print_json(result)
+        losses = {"loss_before": before["loss"], "loss_after": after["loss"], "tokens": before["tokens"]}
+        print_json({"path": str(out), "n_experts": n_experts, "top_k": settings.moe.top_k} | losses)
         return
+    text = "the data" if data else "the model's own text"
     print(printable(f"Wrote {out}: {n_experts} experts, top-{settings.moe.top_k}."))
-    if sample:
-        text = "the data" if data else "the model's own text"
-        print(f"Loss on {before['tokens']:,} tokens of {text}: {before['loss']:.4f} before, {after['loss']:.4f} after.")
+    print(f"Loss on {before['tokens']:,} tokens of {text}: {before['loss']:.4f} before, {after['loss']:.4f} after.")
 
 
 def _sample(lm: "LanguageModel", data: list[str] | None, n_tokens: int, reading: dict[str, Any]) -> list["Tokenized"]:
-    """Passages from all over the data, or with no data, what the model writes itself."""
+    """Passages from all over the data, or with no data, a quarter as much of the model's own text."""
     from moelm.data.documents import Document, passages, tokenize
 
     if data:
         return passages(lm.documents(data, **reading), n_tokens, lm.settings.train.seq_len)
-    texts = lm.generate([""] * max(8, n_tokens // 128), 128, temperature=1, seed=0)
+    texts = lm.generate([""] * max(8, n_tokens // 256), 64, temperature=1, seed=0)
     return list(tokenize([Document(text or " ", "text") for text in texts], lm.tokenizer))

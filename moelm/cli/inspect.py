@@ -15,10 +15,10 @@ def inspect(
 ) -> None:
     """Count a model's parameters, FLOPs and memory, without building it."""
     from moelm.config import PRESETS, lay_out, load_settings, measure
-    from moelm.convert import open_checkpoint
+    from moelm.convert import read_settings
 
     stored = source not in PRESETS and (Path(source).is_dir() or ("/" in source and not source.endswith(".toml")))
-    settings = load_settings(open_checkpoint(source).settings if stored else source, overrides or ())
+    settings = load_settings(read_settings(source) if stored else source, overrides or ())
     size, layout, model, moe = measure(settings), lay_out(settings, gpus), settings.model, settings.moe
     if as_json:
         print_json(size._asdict() | {"per_rank": layout._asdict(), "settings": settings.model_dump()})

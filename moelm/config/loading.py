@@ -16,11 +16,15 @@ PRESETS = ("nano", "tiny", "small", "fine", "mixtral-8x7b")
 
 
 def load_settings(
-    source: str | Settings = "nano", overrides: Iterable[str] = (), *, inherited: Mapping[str, Any] | None = None
+    source: str | Settings = "nano",
+    overrides: Iterable[str] = (),
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    inherited: Mapping[str, Any] | None = None,
 ) -> Settings:
-    """The settings of a preset or TOML file, under any values `inherited` from a checkpoint, under the overrides."""
+    """Each beats the one before: other `defaults`, a preset or TOML file, values `inherited`, and the overrides."""
     values = source.flat() if isinstance(source, Settings) else _read(source)
-    return _validate(values | dict(inherited or {}) | dict(map(_parse, overrides)))
+    return _validate(dict(defaults or {}) | values | dict(inherited or {}) | dict(map(_parse, overrides)))
 
 
 def override(settings: Settings, values: Mapping[str, Any]) -> Settings:

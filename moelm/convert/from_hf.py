@@ -31,16 +31,29 @@ ONLY: dict[str, Any] = {
 def open_checkpoint(source: str | Path) -> Checkpoint:
     """One of ours, or a transformers model by its folder or its name on the hub."""
     path = Path(source)
-    if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path.as_posix()) and not path.parent.exists():
-        name = path.as_posix()
-        try:
-            _settings(_read(download(name, [CONFIG]) / CONFIG))  # What we cannot run is refused before the download.
-        except MoelmError as error:
-            raise MoelmError(f"no such checkpoint: {name}; as a name on the hub: {error}") from error
-        return HFCheckpoint(download(name, ["*config.json", "tokenizer.json", INDEX, "model*.safetensors"]), name)
+    if _is_hub_name(path):
+        read_settings(path)  # What we cannot run is refused before the download.
+        files = ["*config.json", "tokenizer.json", INDEX, "model*.safetensors"]
+        return HFCheckpoint(download(path.as_posix(), files), path.as_posix())
     if (path / CONFIG).is_file() and "model_type" in _read(path / CONFIG):
         return HFCheckpoint(path, path.resolve().name)
     return Checkpoint(path)
+
+
+def read_settings(source: str | Path) -> Settings:
+    """The same checkpoint's settings, with no download of its weights."""
+    if not _is_hub_name(Path(source)):
+        return open_checkpoint(source).settings
+    try:
+        folder = download(Path(source).as_posix(), [CONFIG])
+    except MoelmError as error:
+        raise MoelmError(f"no such checkpoint: {source}; as a name on the hub, {error}") from error
+    return _settings(_read(folder / CONFIG))
+
+
+def _is_hub_name(path: Path) -> bool:
+    """OWNER/NAME. If there is a folder OWNER here, it is a mistyped path, and nothing is sent."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path.as_posix())) and not path.parent.exists()
 
 
 class HFCheckpoint(Checkpoint):

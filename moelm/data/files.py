@@ -141,7 +141,10 @@ def _table(stream: IO[str], path: Path, fields: Sequence[str]) -> Iterator[Row]:
     if not candidates:
         return
     skipped, delimiter, _ = max(candidates, key=lambda c: (not set(fields).isdisjoint(c[2]), -c[0], len(c[2])))
-    rows = csv.reader(chain(head[skipped:], stream), delimiter=delimiter, strict=delimiter != "\t")
+    spaced = 0 < head[skipped].count(delimiter) == head[skipped].count(f"{delimiter} ")  # As in `id, text`.
+    rows = csv.reader(
+        chain(head[skipped:], stream), delimiter=delimiter, skipinitialspace=spaced, strict=delimiter != "\t"
+    )
     try:
         header = [name.strip() for name in next(rows)]
         for row in rows:

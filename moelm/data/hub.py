@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from moelm.data.files import Row
 from moelm.errors import MoelmError, first_line
-from moelm.hub import require_reachable
+from moelm.hub import ADVICE, network_fault
 
 
 class Corpus(NamedTuple):
@@ -25,7 +26,8 @@ CORPORA = {
 def hub_rows(address: str) -> Iterator[Row]:
     """The training split of `hf:OWNER/NAME[:CONFIG]`."""
     name, _, config = address.removeprefix("hf:").partition(":")
-    require_reachable(name)
+    if not Path(name).exists() and (fault := network_fault()):  # `datasets` also takes a local folder by that name.
+        raise MoelmError(f"cannot read {address} ({fault}); {ADVICE}")
     import datasets
 
     try:
@@ -34,7 +36,7 @@ def hub_rows(address: str) -> Iterator[Row]:
             yield f"row {number}", row
     except Exception as error:  # The hub's client, the network and each file format raise their own kinds.
         reason = first_line(error.__cause__ or error)
-        raise MoelmError(f"cannot read {address} ({reason}); downloaded files can be given as a source") from error
+        raise MoelmError(f"cannot read {address} ({reason}); {ADVICE}") from error
 
 
 def _articles(rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, str]]:

@@ -43,10 +43,10 @@ class Spread:
         for work in pending:
             work.wait()
 
-    def norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        """The norm of the whole model's gradient."""
-        norm = torch.nn.utils.get_total_norm([each for each in gradients if not is_sharded(each)])
-        if parts := [local(each) for each in gradients if is_sharded(each)]:
+    def norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The norm over all ranks of the model's gradients or weights."""
+        norm = torch.nn.utils.get_total_norm([each for each in tensors if not is_sharded(each)])
+        if parts := [local(each) for each in tensors if is_sharded(each)]:
             copies = self._replicas.size() if self._replicas else 1
             norm = (norm.square() + self.world.sum(torch.nn.utils.get_total_norm(parts).square()) / copies).sqrt()
         return norm

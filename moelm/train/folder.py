@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from moelm.checkpoint import LOG, OPTIMIZER, Checkpoint, step_folders
 from moelm.errors import MoelmError
-from moelm.storage import PARTIAL, RUN_MARK, atomic, discard
+from moelm.storage import RUN_MARK, atomic, clear_partials, discard
 
 PREPARED, LOCK = "prepared", ".lock"
 OUR_FILES = r"(config|tokenizer|document_marks)\.json|(model|optimizer)(-\d+)?\.safetensors"
@@ -38,11 +38,7 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
             for path in filter(Path.exists, (folder / LOG, folder / PREPARED)):
                 raise MoelmError(f"{path} was not written by a run, and would be overwritten; choose another --out")
         (folder / RUN_MARK).touch()
-        for partial in folder.glob(f".*{PARTIAL}"):
-            if partial.name.startswith((".step-", f".{PREPARED}.")):
-                shutil.rmtree(partial)
-            elif partial.name.startswith(f".{LOG}."):
-                partial.unlink()
+        clear_partials(folder, rf"step-\d+|{PREPARED}")
         yield
     finally:
         lock.release()

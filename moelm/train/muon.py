@@ -43,7 +43,7 @@ def muon_step(
 ) -> None:
     """Update weight and state in place from gradient / divisor. A divisor of NaN leaves them as they are.
 
-    With a `row_variance`, rows are first brought to one scale, so that the head's rare tokens learn as its common ones do.
+    With a `row_variance`, rows are first brought to one scale, so that the head's rare tokens learn too.
     """
     live = divisor.isfinite().float()
     gradient = gradient.div(divisor).nan_to_num_()

@@ -56,6 +56,10 @@ def open_run(
             if dtype == "auto" and last.training["hardware"] == processor(world.device):
                 dtype = last.training["dtype"]
         precision, start = choose_dtype(dtype, world.device, training=True), last or origin
+        imported = bool(start and start.origin)  # An outside model goes on with the optimizer that made it.
+        settings = override(
+            settings, {"train.optimizer": settings.train.optimizer or ("adamw" if imported else "muon")}
+        )
         if not settings.train.micro_batch_size:
             micro_batch_size(settings, world, precision)  # A model too large is refused before any text is read.
 
@@ -71,7 +75,7 @@ def open_run(
         vocab_size = start.settings.model.vocab_size if start else padded_vocabulary(tokens.tokenizer.size)
         settings = override(settings, {"model.vocab_size": vocab_size})
         micro = settings.train.micro_batch_size or micro_batch_size(settings, world, precision)
-        rates = learning_rates(settings, "imported" if start and start.origin else "trained" if origin else "new")
+        rates = learning_rates(settings, "imported" if imported else "trained" if origin else "new")
         decided = {f"train.{RATE_SETTINGS[kind]}": rate for kind, rate in rates.items()}
         settings = plan(
             override(settings, decided | {"train.micro_batch_size": micro}), tokens.n_tokens("train"), world.device
@@ -104,7 +108,9 @@ def _starting_settings(preset: str, overrides: list[str], origin: Checkpoint | N
     if not origin:
         return load_settings(preset, overrides)
     inherited = {key: origin.settings.flat()[key] for key in (*ARCHITECTURE, "model.vocab_size")}
-    settings = load_settings(preset, overrides, inherited=inherited)
+    # An outside model has never had an assignment dropped, and is badly hurt when one is.
+    defaults = {"moe.capacity_factor": None} if origin.origin else {}
+    settings = load_settings(preset, overrides, defaults=defaults, inherited=inherited)
     _refuse_changes(origin.settings, settings, ARCHITECTURE, f"cannot start from {origin.folder}")
     if settings.model.max_seq_len is None and origin.settings.context > settings.context:
         return override(settings, {"model.max_seq_len": origin.settings.context})
@@ -134,13 +140,19 @@ def _resumed_settings(last: Checkpoint, settings: Settings, n_ranks: int) -> Set
     """The new settings, with what they leave open decided as it was before."""
     if not last.training:
         raise MoelmError(f"{last.folder} has no state to resume from; use --init for a new run from it")
-    _refuse_changes(last.settings, settings, FIXED, f"cannot resume {last.folder.parent}")
     old, new = last.settings.flat(), settings.flat()
-    decided = ["compile", *RATE_SETTINGS.values(), *["micro_batch_size"] * (last.training["ranks"] == n_ranks)]
+    decided = [
+        "compile",
+        "optimizer",
+        *RATE_SETTINGS.values(),
+        *["micro_batch_size"] * (last.training["ranks"] == n_ranks),
+    ]
     kept = [f"train.{key}" for key in decided if new[f"train.{key}"] is None]
     if all(new[key] is None for key in LENGTH):
         kept += LENGTH
-    return override(settings, {key: old[key] for key in kept})
+    settings = override(settings, {key: old[key] for key in kept})
+    _refuse_changes(last.settings, settings, FIXED, f"cannot resume {last.folder.parent}")
+    return settings
 
 
 def _refuse_changes(old: Settings, new: Settings, keys: Sequence[str], refusal: str) -> None:

@@ -148,9 +148,9 @@ class Trainer:
         return {f"val_{name}": value for name, value in figures.items()} | {"val_sample_loss": sample["loss"]}
 
     def _require_health(self) -> None:
-        if self.train_step.optimizer.state["failures"] >= MAX_FAILURES or not math.isfinite(
-            self.record.get("val_loss", 0)
-        ):
+        weights_norm = self.train_step.spread.norm([parameter.detach() for parameter in self.model.parameters()])
+        finite = math.isfinite(float(weights_norm) + self.record.get("val_loss", 0))
+        if not finite or self.train_step.optimizer.state["failures"] >= MAX_FAILURES:
             saved = f"; the last good checkpoint is {self.checkpoint}" if self.checkpoint else ""
             raise MoelmError(
                 f"training diverged: the loss is not finite at step {self.step}; lower the learning rates{saved}"

@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -88,3 +90,39 @@ def test_a_compiled_run_matches_a_plain_one_and_resumes_bit_for_bit(data, tmp_pa
     train(data.folder, tmp_path / "halves", *words, "train.compile=true", stop_at=4)
     subprocess.run(train_command(data, tmp_path / "halves", "--resume"), check=True)
     assert stored(tmp_path / "halves") == stored(tmp_path / "whole")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals and limits the size of files")
+def test_a_killed_or_cramped_prepare_leaves_nothing_that_passes_for_whole(corpus, tmp_path):
+    import resource
+
+    def cramp():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+
+    out = tmp_path / "out"
+    for stop, n_left in ((signal.SIGTERM, 0), (signal.SIGKILL, 1)):
+        with subprocess.Popen([*MOELM, "prepare", "python", "--out", out]) as process:
+            while not list(tmp_path.iterdir()):
+                time.sleep(0.02)
+            time.sleep(0.1)
+            process.send_signal(stop)
+        assert (out.exists(), len(list(tmp_path.iterdir()))) == (False, n_left)
+    result = subprocess.run([*MOELM, "prepare", corpus, "--out", out], preexec_fn=cramp, capture_output=True, text=True)
+    assert result.stderr == "error: [Errno 27] File too large\n"
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unreachable_hub_says_how_to_use_local_files(corpus, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": str(tmp_path), "NO_PROXY": "*"}
+        for words in (
+            ["prepare", "tinystories", "--out=o"],
+            ["prepare", corpus, "--out=o", "--tokenizer=a/b"],
+            ["inspect", "a/b"],
+        ):
+            result = subprocess.run(
+                [*MOELM, *words], env=os.environ | hub, cwd=tmp_path, capture_output=True, text=True
+            )
+            assert result.stderr.count("\n") == 1
+            assert result.stderr.endswith("give their folder instead\n")

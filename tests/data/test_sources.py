@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -58,6 +59,7 @@ FILES = {
     "lines.json": JSONL,
     "utf-16.json": json.dumps(RECORDS, ensure_ascii=False).encode("utf-16"),
     "a.csv": table(),
+    "spaced.csv": re.sub(r"(?m)^(id|\d),", r"\1, ", table()),
     "semicolons.csv": table(";", ("ID", " Text")),
     "title.csv": "Exported, with care\n\n" + table() + ",\n\n",
     "windows.csv": table().replace("\n", "\r\n").encode("cp1252"),
@@ -175,7 +177,7 @@ def test_hub_data_sets_go_through_datasets(tmp_path, monkeypatch):
     (tmp_path / "some/nothing").mkdir(parents=True)
     assert list(Reader(["tinystories"])) == [(text, "tinystories") for text in TEXTS]
     assert list(Reader(["hf:roneneldan/TinyStories:default"])) == [(text, "TinyStories") for text in TEXTS]
-    with pytest.raises(MoelmError, match=r"cannot read hf:some/nothing.*downloaded files"):
+    with pytest.raises(MoelmError, match=r"cannot read hf:some/nothing.*download its files"):
         texts("hf:some/nothing")
 
 

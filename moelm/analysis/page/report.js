@@ -13,7 +13,7 @@ function make(tag, properties, ...children) {
 
 const painted = (expert, element) => ((element.style.background = data.colours[expert]), element);
 const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
-const signed = (nats) => (nats === null ? "–" : (nats < 0 ? "" : "+") + nats.toFixed(3));
+const signed = (nats) => (nats === null ? "–" : (nats <= -0.0005 ? "-" : "+") + Math.abs(nats).toFixed(3));
 const visible = (text) => text.replace(/[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, "\ufffd");
 const oneLine = (text) => visible(text).replaceAll("\n", "↵").replaceAll("\t", "→");
 const slot = (token, layer, choice) => (token.position * data.layers + layer) * data.choices + choice;
@@ -74,7 +74,12 @@ function showExpert(expert) {
     summary += ` Switched off, it costs ${signed(cost)} nats a token; random routing in this layer costs ${signed(data.random[state.layer])}.`;
   }
   const examples = typical.map(([before, token, after, here, all]) => [
-    make("span", { className: "context" }, oneLine(before), painted(expert, make("mark", {}, oneLine(token))), oneLine(after)),
+    make(
+      "div",
+      { className: "context" },
+      make("span", {}, oneLine(before)),
+      make("span", {}, painted(expert, make("mark", {}, oneLine(token))), oneLine(after)),
+    ),
     `${percent(here / all)} of ${all.toLocaleString("en")}`,
   ]);
   $("expert").replaceChildren(
