@@ -79,19 +79,8 @@ class Decoder:
     def _decode(self, state: State, turns: list[tuple[Tensor, Tensor, Tensor]]) -> None:
         seen = state.seen if self._sampling.repetition_penalty != 1 else None
         for draws, results, record in turns:
-            tokens = self._sample(state, seen, draws, results)
+            narrowed = self._sampling.narrowed(state.logits, seen)
+            tokens = self._steps.draw(state, narrowed, self._sampling.scale, draws, results)
             if seen is not None:
                 seen.scatter_(1, tokens[:, None], True)
-            self._steps.fast(state, tokens, record)
-
-    def _sample(self, state: State, seen: Tensor | None, draws: Tensor, results: Tensor) -> Tensor:
-        """A row that has finished stops at the cache's end, and overwrites its last place."""
-        if self._steps.name == "fused":
-            from moelm.generate.fused import draw
-
-            return draw(state, self._sampling.narrowed(state.logits, seen), self._sampling.scale, draws, results)
-        tokens = self._sampling.pick(state.logits, draws, seen)
-        column = tokens[:, None]
-        results.copy_(torch.cat([column, state.logits.log_softmax(-1).gather(1, column)], 1))
-        state.positions.add_(1).clamp_(max=state.length - 1)
-        return tokens
+            self._steps.step(state, tokens, record)

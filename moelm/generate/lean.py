@@ -4,6 +4,7 @@ It reads only the chosen experts, in the model's own memory, or in int8 copies.
 """
 
 from collections.abc import Callable
+from math import exp
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from moelm.model.attention import Positions
 from moelm.model.quantize import quantize
 
 MOST_ROWS = 3  # With more, sharing the reading of the weights is worth torch's overhead.
+SMALLEST_INT8 = 1 << 18  # Elements. A smaller matrix is read in less time than a call to torch takes.
 Product = Callable[[np.ndarray], np.ndarray]
 
 
@@ -33,7 +35,8 @@ class LeanStep:
         self._shape, self._moe, self._many_rows = model.settings.model, model.settings.moe, many_rows
 
         def product(matrix: Tensor) -> Product:
-            return _int8_product(matrix) if int8 and matrix.shape[1] % 16 == 0 else _array(matrix).dot
+            worthwhile = matrix.numel() >= SMALLEST_INT8 and matrix.shape[1] % 16 == 0
+            return _int8_product(matrix) if int8 and worthwhile else _array(matrix).dot
 
         self._layers = [
             _Layer(
@@ -59,41 +62,47 @@ class LeanStep:
         if state is not self._state:
             self._adopt(state)
         for row, (token, position) in enumerate(zip(tokens.tolist(), state.positions.tolist(), strict=True)):
-            with np.errstate(over="ignore"):  # SiLU's exponential may overflow, and still gives the right 0.
-                logits = self._row(token, position, self._caches[row], record.numpy()[row])
+            logits = self._row(token, position, self._caches[row], record.numpy()[row])
             self._logits[row] = logits[: self._logits.shape[1]]
 
     def _adopt(self, state: State) -> None:
         self._state, self._logits = state, _array(state.logits)
         self._caches = [[(_array(k[row]), _array(v[row])) for k, v in state.cache] for row in range(len(state.logits))]
         angles = Positions.at(torch.arange(state.length), self._shape)
-        self._cos, self._sin = _array(angles.cos), _array(torch.cat([-angles.sin, angles.sin], 1))
+        # RoPE as one product: for each position, the four diagonals of a matrix that rotates a head.
+        self._diagonals = _array(torch.cat([angles.cos, angles.sin, -angles.sin, angles.cos], 1))
+        d_head = self._shape.d_head
+        low, high = np.arange(d_head).reshape(2, -1)
+        self._rotation = np.zeros((d_head, d_head), np.float32)
+        self._rotation_places = np.stack([low, low, high, high]) * d_head + np.stack([low, high, low, high])
 
     def _row(
         self, token: int, position: int, cache: list[tuple[np.ndarray, np.ndarray]], record: np.ndarray
     ) -> np.ndarray:
         H, G, d_head = self._shape.n_heads, self._shape.n_kv_heads, self._shape.d_head
         F, K, renormalize = self._moe.d_expert, self._moe.top_k, self._moe.renormalizes
-        x, cos, sin = self._embedding[token].copy(), self._cos[position], self._sin[position]
-        for number, (layer, (keys, values)) in enumerate(zip(self._layers, cache, strict=True)):
-            heads = layer.qkv(self._normed(x, layer.attention_norm)).reshape(-1, 2, d_head // 2)
-            rotated = heads[: H + G] * cos + heads[: H + G, ::-1] * sin
-            keys[:, position], values[:, position] = rotated[H:].reshape(G, -1), heads[H + G :].reshape(G, -1)
+        x, decisions = self._embedding[token].copy(), []
+        self._rotation.put(self._rotation_places, self._diagonals[position])
+        for layer, (keys, values) in zip(self._layers, cache, strict=True):
+            heads = layer.qkv(self._normed(x, layer.attention_norm)).reshape(-1, d_head)
+            rotated = heads.dot(self._rotation)
+            keys[:, position], values[:, position] = rotated[H : H + G], heads[H + G :]
             scores = (rotated[:H].reshape(G, -1, d_head) * d_head**-0.5) @ keys[:, : position + 1].mT
-            odds = np.exp(scores - scores.max(-1, keepdims=True))
-            x += layer.out((odds @ values[:, : position + 1] / odds.sum(-1, keepdims=True)).ravel())
+            odds = np.exp(scores - np.maximum.reduce(scores, -1, keepdims=True))
+            x += layer.out((odds @ values[:, : position + 1] / np.add.reduce(odds, -1, keepdims=True)).ravel())
 
             normed = self._normed(x, layer.moe_norm)
-            scores = layer.router.dot(normed)
-            chosen = (-scores).argsort()[:K]
-            odds = np.exp(scores - scores[chosen[0]])
-            weights = odds[chosen]
-            weights /= (weights if renormalize else odds).sum()
-            record[0, number], record[1, number] = chosen, weights
-            for expert, weight in zip(chosen.tolist(), weights.tolist(), strict=True):
+            votes = layer.router.dot(normed).tolist()
+            ranked = sorted(range(len(votes)), key=votes.__getitem__, reverse=True)
+            shares = [exp(votes[expert] - votes[ranked[0]]) for expert in (ranked[:K] if renormalize else ranked)]
+            total = sum(shares)
+            decisions.append((ranked[:K], [share / total for share in shares[:K]]))
+            for expert, weight in zip(*decisions[-1], strict=True):
                 gate_up, down = layer.experts[expert]
                 hidden = gate_up(normed)
-                x += down(hidden[:F] * hidden[F:] / (1 + np.exp(-hidden[:F]))) * weight
+                half = hidden[:F] * 0.5  # SiLU through tanh, which cannot overflow.
+                x += down((np.tanh(half) * half + half) * hidden[F:]) * weight
+        record.swapaxes(0, 1)[:] = decisions
         return self._head(self._normed(x, self._norm))
 
     def _normed(self, x: np.ndarray, gain: np.ndarray) -> np.ndarray:

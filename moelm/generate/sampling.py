@@ -66,11 +66,11 @@ class Sampling:
             )
         return logits
 
-    def pick(self, logits: Tensor, draws: Tensor, seen: Tensor | None = None) -> Tensor:
-        """[B] tokens, given a uniform draw in [0, 1) per row."""
-        logits = self.narrowed(logits, seen)
-        if not self.scale:
-            return logits.argmax(-1)
-        totals = (logits * self.scale).softmax(-1).cumsum(-1)
-        picks = torch.searchsorted(totals, (1 - draws[:, None]) * totals[:, -1:])
-        return picks.squeeze(-1).clamp(max=logits.shape[1] - 1)
+
+def pick(narrowed: Tensor, scale: float, draws: Tensor) -> Tensor:
+    """[B] tokens, given a uniform draw in [0, 1) per row: the first at which the probabilities add up to 1 - draw."""
+    if not scale:
+        return narrowed.argmax(-1)
+    totals = (narrowed * scale).softmax(-1).cumsum(-1)
+    picks = torch.searchsorted(totals, (1 - draws[:, None]) * totals[:, -1:])
+    return picks.squeeze(-1).clamp(max=narrowed.shape[1] - 1)

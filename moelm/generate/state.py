@@ -43,3 +43,9 @@ Step = Callable[[State, Tensor, Tensor], None]
 
 The record holds the experts and then their weights, both as floats, so that one copy brings it all to the host.
 """
+
+Draw = Callable[[State, Tensor, float, Tensor, Tensor], Tensor]
+"""Given narrowed logits, their scale and uniform draws [B], returns tokens, and writes them with log-probabilities.
+
+It also advances the positions. A row that has finished stops at the cache's end, and overwrites its last place.
+"""

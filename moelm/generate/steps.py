@@ -1,29 +1,23 @@
-"""The plain decoding step, which serves every model and device, and the choice of a faster one."""
+"""The choice of the fastest decoding step that serves a model."""
 
 import logging
 from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from moelm.errors import first_line
 from moelm.evaluate import Steering
-from moelm.generate.state import State, Step
+from moelm.generate.plain import plain_draw, plain_step
+from moelm.generate.state import Draw, State, Step
 from moelm.model import Transformer
 
 
 class Steps(NamedTuple):
     name: str
-    fast: Step
+    step: Step
+    draw: Draw = plain_draw
     graphed: bool = False
-
-
-def plain_step(model: Transformer, steering: Steering, state: State, tokens: Tensor, record: Tensor) -> None:
-    hidden, routings = model.hidden_states(tokens[:, None], None, state.cache, state.positions, steering)
-    state.logits.copy_(model.logits(hidden[:, 0])[:, : state.logits.shape[1]])
-    record[:, 0] = torch.stack([routing.experts for routing in routings], 1)
-    record[:, 1] = torch.stack([routing.weights for routing in routings], 1)
 
 
 def choose_step(model: Transformer, steering: Steering, int8: bool) -> Steps:
@@ -42,14 +36,14 @@ def choose_step(model: Transformer, steering: Steering, int8: bool) -> Steps:
     graphed = model.moe_layers[0].choose_backend(device, dtype).name in ("triton", "dense")
     if usual and graphed and dtype.itemsize == 2:
         try:
-            from moelm.generate.fused import FusedStep
+            from moelm.generate.fused import FusedStep, draw
 
             fused = FusedStep(model)
             require_agreement(model, fused, plain)
-            return Steps("fused", fused, graphed)
+            return Steps("fused", fused, draw, graphed)
         except Exception as error:  # Triton, the C compiler and the driver each raise their own kinds.
             logging.getLogger("moelm").warning("decoding without the fused kernels: %s", first_line(error))
-    return Steps("plain", plain, graphed)
+    return Steps("plain", plain, graphed=graphed)
 
 
 def require_agreement(model: Transformer, step: Step, reference: Step) -> None:

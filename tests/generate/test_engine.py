@@ -100,7 +100,8 @@ def test_experts_can_be_disabled_and_forced(lm):
             lm.steered(**options)
 
 
-def test_int8_decoding_follows_the_rounded_weights_which_cost_little(run, data):
+def test_int8_decoding_follows_the_rounded_weights_which_cost_little(run, data, monkeypatch):
+    monkeypatch.setattr("moelm.generate.lean.SMALLEST_INT8", 0)
     exact, rounded = moelm.load(run, "cpu"), moelm.load(run, dtype="int8")
     assert 0 < abs(rounded.evaluate(data.folder)["loss"] - exact.evaluate(data.folder)["loss"]) < 0.01
     (completion,) = rounded.complete("The cat", 10, seed=0)

@@ -7,8 +7,10 @@ import torch
 
 import moelm
 from moelm.generate import Sampling
+from moelm.generate.plain import plain_step
+from moelm.generate.sampling import pick
 from moelm.generate.state import State
-from moelm.generate.steps import Steps, plain_step, require_agreement
+from moelm.generate.steps import Steps, require_agreement
 from tests.helpers import KERNEL_DEVICE, needs_triton, random_model, stored_model
 
 pytestmark = needs_triton
@@ -48,7 +50,11 @@ def test_the_sampling_kernel_picks_what_torch_does(options):
     state.logits.normal_(0, 4), state.positions.copy_(torch.arange(6) % 4)
     draws, results = torch.rand(6, device=KERNEL_DEVICE), state.logits.new_zeros(6, 5)[:, :2]
     tokens = draw(state, sampling.narrowed(state.logits), sampling.scale, draws, results)
-    assert tokens.tolist() == sampling.pick(state.logits, draws).tolist() == results[:, 0].tolist()
+    assert (
+        tokens.tolist()
+        == pick(sampling.narrowed(state.logits), sampling.scale, draws).tolist()
+        == results[:, 0].tolist()
+    )
     torch.testing.assert_close(results[:, 1], state.logits.log_softmax(-1)[range(6), tokens])
     assert state.positions.tolist() == [1, 2, 3, 3, 1, 2]
 
@@ -64,11 +70,11 @@ def test_the_trial_passes_in_16_bits_and_catches_a_wrong_step():
 
 
 def test_the_engine_writes_the_same_text_through_the_kernels(data, tmp_path):
-    from moelm.generate.fused import FusedStep
+    from moelm.generate.fused import FusedStep, draw
 
     lm = moelm.load(stored_model(tmp_path / "c", data.tokenizer, "model.n_layers=1"), KERNEL_DEVICE, "fp32")
     fused, options = lm.steered(), {"seed": 0, "repetition_penalty": 2}
-    fused.engine.steps = Steps("fused", FusedStep(lm.model), graphed=KERNEL_DEVICE.type == "cuda")
+    fused.engine.steps = Steps("fused", FusedStep(lm.model), draw, graphed=KERNEL_DEVICE.type == "cuda")
     assert fused.generate(["a", "~" * 60], 4, **options) == lm.generate(["a", "~" * 60], 4, **options)
 
 

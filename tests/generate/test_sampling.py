@@ -3,6 +3,7 @@ import torch
 
 from moelm import MoelmError
 from moelm.generate import Sampling
+from moelm.generate.sampling import pick
 
 PROBS = torch.tensor([0.1, 0.5, 0.0, 0.15, 0.25])
 
@@ -24,7 +25,8 @@ PROBS = torch.tensor([0.1, 0.5, 0.0, 0.15, 0.25])
     ],
 )
 def test_evenly_spread_draws_give_the_expected_shares(options, odds):
-    picks = Sampling(**options).pick(PROBS.log().expand(2000, -1), torch.arange(2000) / 2000)
+    sampling = Sampling(**options)
+    picks = pick(sampling.narrowed(PROBS.log().expand(2000, -1)), sampling.scale, torch.arange(2000) / 2000)
     shares = picks.bincount(minlength=5) / 2000
     assert shares.tolist() == pytest.approx([odd / sum(odds) for odd in odds], abs=1e-3)
     assert not shares[torch.tensor(odds) == 0].any()
