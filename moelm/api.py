@@ -111,8 +111,12 @@ class LanguageModel:
         **reading: Any,
     ) -> Analysis:
         """The routing figures of a text and of sources. `table` is a Parquet file to write on the way."""
+        if self._steering:
+            raise MoelmError(
+                "an analysis steers the model itself, so it takes the model as loaded; `trace` takes either"
+            )
         documents = chain(self._typed([text] if text else []), self.documents(sources, **reading) if sources else [])
-        traces = trace(self.model, self.tokenizer, documents, self._steering)
+        traces = trace(self.model, self.tokenizer, documents)
         if table:
             from moelm.analysis.table import tabulated
 
@@ -134,7 +138,7 @@ class LanguageModel:
         """All the text of the sources in this model's tokens, or the held-out part of a prepared folder."""
         if len(sources) == 1 and holds_tokens(sources[0]):
             data = TokenData(Path(sources[0]))
-            data.require_tokenizer(self.tokenizer, self.folder)
+            data.adopt_tokenizer(self.tokenizer, self.folder)
             if not (total := data.n_tokens("val")):
                 raise MoelmError(f"{data.folder} has no held-out documents")
             max_tokens = max_bytes and max(1, total * max_bytes // data.manifest["splits"]["val"]["bytes"])

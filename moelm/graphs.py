@@ -1,5 +1,6 @@
 """A function of no arguments, which works on tensors that stay in place, as a CUDA graph."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -34,7 +35,13 @@ class Graphed:
             torch.cuda.current_stream().wait_stream(stream)
             return
         if self._graph is None:
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph, stream=stream):
-                self._work()
+            graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+            gc.disable()  # Collecting an older graph during a capture would make it invalid.
+            try:
+                with torch.cuda.graph(graph, stream=stream):
+                    self._work()
+            finally:
+                if collecting:
+                    gc.enable()
+            self._graph = graph
         self._graph.replay()

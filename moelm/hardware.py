@@ -16,7 +16,8 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     if name == "auto":
         name = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
-        return torch.zeros(1, device=name).device
+        (probe := torch.zeros(1, device=name)).item()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:  # Torch raises each of these for a missing device.
         raise MoelmError(f"device {name} cannot be used: {first_line(error)[:150]}") from error
 

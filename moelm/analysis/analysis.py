@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,8 @@ class Analysis:
     ) -> None:
         """If the first trace is of a `typed` text, reports start with it."""
         self.checkpoint, self.model, self.tokenizer, self.settings = checkpoint, model, tokenizer, model.settings
-        if capacity_factor is not None and not capacity_factor > 0:
-            raise MoelmError(f"the capacity factor must be positive, not {capacity_factor}")
+        if capacity_factor is not None and not 0 < capacity_factor < inf:
+            raise MoelmError(f"the capacity factor must be positive and finite, not {capacity_factor}")
         self.counts = RoutingStatistics(self.settings, capacity_factor or self.settings.moe.capacity_factor or 1.25)
         n_layers, _, top_k = self.counts.shape
         self.sample, self.typed = Sample(min(SAMPLE_TOKENS, SAMPLE_ASSIGNMENTS // (n_layers * top_k))), typed

@@ -47,6 +47,13 @@ class _Shuffle(torch.autograd.Function):
         return gradient[ctx.saved_tensors[0]], None, None
 
 
+def _capturable(stack: Stack, device: torch.device, dtype: torch.dtype) -> bool:
+    """grouped_mm reads its sizes on the host, except in bf16 on sm_90 and sm_100."""
+    if device.type != "cuda" or stack is not grouped:
+        return device.type == "cuda" and stack is gather
+    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
 def _swiglu(hidden: Tensor) -> Tensor:
     gate, up = hidden.chunk(2, -1)
     return F.silu(gate) * up
@@ -101,8 +108,7 @@ def plain_training(
         for block in blocks:
             block.compile(dynamic=False)
     loss_of = torch.compile(head_loss, dynamic=False) if train.compile else head_loss
-    # Elsewhere grouped_mm reads its sizes on the host.
-    graphed = stack is grouped and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    graphed = _capturable(stack, device, dtype)
     rate, batch = torch.zeros((), device=device), torch.zeros(train.batch_size, train.seq_len + 1, device=device).long()
     optimizer = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.95), fused=True, capturable=graphed)
     positions = Positions.at(torch.arange(train.seq_len, device=device)[None], model.settings.model)
@@ -120,7 +126,7 @@ def plain_training(
         optimizer.step()
         optimizer.zero_grad()
 
-    run = Graphed(work, device, graphed and dtype == torch.bfloat16)
+    run = Graphed(work, device, graphed)
 
     def step(tokens: np.ndarray, lr: float) -> None:
         batch.copy_(torch.from_numpy(tokens), non_blocking=True)
@@ -149,7 +155,7 @@ def plain_decoding(
         tokens.copy_(pick(x))
         position.add_(1)
 
-    run = Graphed(token, model.device, model.device.type == "cuda")
+    run = Graphed(token, model.device, _capturable(stack, model.device, dtype))
 
     def work() -> None:
         position.fill_(start)

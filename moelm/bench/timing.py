@@ -1,5 +1,6 @@
 """What the benchmarks share: their setting, the check and the clock."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from statistics import median
@@ -69,36 +70,47 @@ def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
 
 
 def race(bench: Bench, own: Contenders, peers: Contenders, n_tokens: int, flops_per_token: int) -> list[dict[str, Any]]:
-    """Builds each contender, then times them in turns, so that a drifting machine treats all alike.
+    """Builds each contender and times it. `speedup` is the first one's speed over a row's: the median of the rounds'.
 
-    `speedup` is the first contender's speed over a row's, as the median of the rounds' ratios. On a GPU, `peak_gib` is
-    the most that the contender held while it warmed up.
+    On a CPU they take turns, so that a drifting machine treats all alike. A GPU is steadier and has room for one at
+    a time, whose `peak_gib` is then its own.
     """
     device, on_gpu = bench.device, bench.device.type == "cuda"
-    ready: dict[str, tuple[Work, int]] = {}
+    waiting: dict[str, tuple[Work, int]] = {}
     rows: dict[str, dict[str, Any]] = {}
+    times: dict[str, list[float]] = {}
+
+    def take_turns() -> None:
+        for number in range(bench.rounds):
+            bench.announce(f"timing: round {number + 1} of {bench.rounds}")
+            for name, (work, calls) in waiting.items():
+                times.setdefault(name, []).append(seconds(work, device, calls))
+        waiting.clear()
+
+    def warmed_up(name: str, work: Work) -> tuple[Work, int]:
+        rows[name] = {"name": name, "first_call_seconds": seconds(work, device)}
+        if on_gpu:
+            seconds(work, device, WARMUP_CALLS)
+            rows[name]["peak_gib"] = torch.cuda.max_memory_allocated(device) / 2**30
+        return work, max(1, round(ROUND_SECONDS / seconds(work, device)))
+
     for name, build in {**own, **peers}.items():
         bench.announce(f"warming up: {name}")
         try:
             if on_gpu:
+                torch.compiler.reset()
+                gc.collect()
+                torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats(device)
-                others = torch.cuda.memory_allocated(device)
-            work = build()
-            rows[name] = {"name": name, "first_call_seconds": seconds(work, device)}
-            if on_gpu:
-                seconds(work, device, WARMUP_CALLS)
-                rows[name]["peak_gib"] = (torch.cuda.max_memory_allocated(device) - others) / 2**30
-            ready[name] = work, max(1, round(ROUND_SECONDS / seconds(work, device)))
+            waiting[name] = warmed_up(name, build())
         except Exception as error:  # A peer that cannot run this shape on this device is reported as such.
             if name in own:
                 raise
             rows[name] = {"name": name, "failed": first_line(error)}
-
-    times: dict[str, list[float]] = {name: [] for name in ready}
-    for number in range(bench.rounds):
-        bench.announce(f"timing: round {number + 1} of {bench.rounds}")
-        for name, (work, calls) in ready.items():
-            times[name].append(seconds(work, device, calls))
+        if on_gpu:
+            take_turns()
+    if waiting:
+        take_turns()
     ours = next(iter(times.values()))
     for name, theirs in times.items():
         rows[name] |= {

@@ -30,6 +30,7 @@ COLUMNS = {
     "repeat_first": ("repeat first", ".0%"),
     "repeat_any": ("repeat any", ".0%"),
     "vocabulary_input": ("by token", ".0%"),
+    "dropped": ("dropped", ".0%"),
 }
 
 
@@ -114,8 +115,14 @@ def _show(analysis: "Analysis", layers: Any) -> None:
         return [str(layer), *cells]
 
     print("\nChance levels are in brackets.")
-    headings = [heading for heading, _ in COLUMNS.values()] + ["costliest expert (random)"] * bool(
+    headings = [heading for heading, _ in COLUMNS.values()] + ["worst ablation (random)"] * bool(
         analysis.ablation_tokens
     )
     print_table(["layer", *headings], [row(layer, figures) for layer, figures in enumerate(analysis.layers)])
+    if "saturation" in analysis.layers[0]:
+        print(f"\nOverlap with earlier steps; chance is {analysis.layers[0]['saturation_chance']:.0%}.")
+        print_table(
+            ["layer", *(f"step {each['step']:,}" for each in analysis.layers[0]["saturation"])],
+            [(str(n), *(f"{each['overlap']:.0%}" for each in f["saturation"])) for n, f in enumerate(analysis.layers)],
+        )
     print("", *analysis.health(), sep="\n")

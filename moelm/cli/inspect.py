@@ -17,8 +17,11 @@ def inspect(
     from moelm.config import PRESETS, lay_out, load_settings, measure
     from moelm.convert import read_settings
 
+    launch = {"train.micro_batch_size": None, "parallel.experts": 1, "parallel.shard": False}  # Not the model's own.
     stored = source not in PRESETS and (Path(source).is_dir() or ("/" in source and not source.endswith(".toml")))
-    settings = load_settings(read_settings(source) if stored else source, overrides or ())
+    settings = load_settings(
+        read_settings(source) if stored else source, overrides or (), inherited=launch if stored else {}
+    )
     size, layout, model, moe = measure(settings), lay_out(settings, gpus), settings.model, settings.moe
     if as_json:
         print_json(size._asdict() | {"per_rank": layout._asdict(), "settings": settings.model_dump()})

@@ -1,7 +1,7 @@
 """Settings: their types and limits, presets, and the size of the model that they describe. No torch here."""
 
 from moelm.config.layout import check_layout, lay_out
-from moelm.config.loading import PRESETS, differences, load_settings, override
+from moelm.config.loading import PRESETS, differences, load_settings, override, stated_values
 from moelm.config.settings import ModelSettings, MoESettings, Settings, TrainSettings
 from moelm.config.size import Size, measure
 
@@ -18,4 +18,5 @@ __all__ = [
     "load_settings",
     "measure",
     "override",
+    "stated_values",
 ]

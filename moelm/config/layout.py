@@ -48,7 +48,7 @@ def lay_out(settings: Settings, n_ranks: int, itemsize: int = 2) -> Layout:
     # Muon keeps one moment. AdamW keeps two, and under Muon it has the embedding and some small tensors.
     tables = model.vocab_size * (model.d_model + shards)
     routers = model.n_layers * model.d_model * (settings.moe.n_experts + 2)
-    second_moments = (tables + routers) // shards if settings.train.optimizer != "adamw" else held
+    second_moments = (tables + routers) // shards if settings.train.optimizer == "muon" else held
     rows = settings.train.tokens_per_step // n_ranks * settings.moe.top_k * model.n_layers * (experts - 1) // experts
     exchanges = 6 if settings.train.recompute else 4
     return Layout(4 * held, 4 * (held + second_moments), exchanges * rows * model.d_model * itemsize)

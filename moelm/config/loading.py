@@ -27,6 +27,11 @@ def load_settings(
     return _validate(dict(defaults or {}) | values | dict(inherited or {}) | dict(map(_parse, overrides)))
 
 
+def stated_values(source: str, overrides: Iterable[str]) -> dict[str, Any]:
+    """What the user wrote, in a TOML file of their own or as overrides; not what a preset brings."""
+    return ({} if source in PRESETS else _read(source, with_preset=False)) | dict(map(_parse, overrides))
+
+
 def override(settings: Settings, values: Mapping[str, Any]) -> Settings:
     return load_settings(settings, inherited=values)
 
@@ -37,7 +42,7 @@ def differences(old: Settings, new: Settings) -> dict[str, str]:
     return {key: f"{key} was {before[key]} and is now {value}" for key, value in after.items() if value != before[key]}
 
 
-def _read(source: str) -> dict[str, Any]:
+def _read(source: str, with_preset: bool = True) -> dict[str, Any]:
     """A file's values under their `section.key`, on top of those of the `preset` that it names."""
     file = files("moelm.config") / "presets" / f"{source}.toml" if source in PRESETS else Path(source)
     if not file.is_file():
@@ -50,7 +55,7 @@ def _read(source: str) -> dict[str, Any]:
     if (preset := document.pop("preset", None)) is not None:
         if preset not in PRESETS:
             raise MoelmError(f"{source} names an unknown preset, {preset}; {suggest(str(preset), PRESETS)}")
-        values = _read(preset)
+        values = _read(preset) if with_preset else {}
     for name, section in document.items():
         values |= (
             {f"{name}.{key}": value for key, value in section.items()} if isinstance(section, dict) else {name: section}

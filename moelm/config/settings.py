@@ -115,7 +115,7 @@ class TrainSettings(_Section):
     seq_len: Annotated[int, Field(ge=2)] = 256
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
-    optimizer: Literal["muon", "adamw"] | None = None
+    optimizer: Literal["muon", "adamw"] = "muon"
     matrix_lr: NonNegativeFloat | None = None
     embedding_lr: NonNegativeFloat | None = None
     head_lr: NonNegativeFloat | None = None

@@ -155,7 +155,7 @@ def _settings(given: Mapping[str, Any]) -> Settings:
             raise MoelmError(f"the config lacks {theirs}")
         values[ours] = config[theirs]
     # What the defaults imply is left to them, so that a change of heads or of top_k carries it along.
-    if values["model.head_width"] == values["model.d_model"] / values["model.n_heads"]:
+    if (values["model.head_width"] or 0) * values["model.n_heads"] == values["model.d_model"]:
         values["model.head_width"] = None
     if values["moe.n_experts"] == 1 or values["moe.renormalize"] == (values["moe.top_k"] > 1):
         values["moe.renormalize"] = None

@@ -43,7 +43,7 @@ def prepare(
         sides = ("val" if split.holds_out(lot(text)) else "train" for text, _ in again)
         pairs = zip(sides, tokenize(documents, tokenizer), strict=True)
         notes = {"sources": reader.sources, "documents_read": spool.n_documents, "skipped": dict(reader.skipped)}
-        write_tokens(folder, tokenizer, pairs, list(spool.domains), files=reader.files_digest(), **notes)
+        write_tokens(folder, tokenizer, pairs, list(spool.domains), reading=reader.digest(), **notes)
     return TokenData(out)
 
 

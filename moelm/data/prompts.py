@@ -15,9 +15,12 @@ def read_prompts(source: str, encoding: str | None = None) -> list[str]:
         path = Path(scratch, "stdin") if source == "-" else Path(source).absolute()
         if source == "-":
             path.write_bytes(sys.stdin.buffer.read())
-        if path.is_file() and not path.stat().st_size:
-            raise MoelmError(f"there is no prompt in {'stdin' if source == '-' else source}")
-        texts = [document.text for document in Reader([path], encoding=encoding, usual_fields=("prompt", "text"))]
-    if name_and_format(path)[1] in RECORD_FORMATS:
-        return texts
-    return [line for line in "".join(texts).split("\n") if line.strip()]
+        texts = [
+            document.text
+            for document in Reader([path], encoding=encoding, usual_fields=("prompt", "text"), keep_empty=True)
+        ]
+    if name_and_format(path)[1] not in RECORD_FORMATS:
+        texts = [line for line in "".join(texts).split("\n") if line.strip()]
+    if not texts:
+        raise MoelmError(f"there is no prompt in {'stdin' if source == '-' else source}")
+    return texts

@@ -11,7 +11,7 @@ from typing import Any
 
 from moelm.data.builtin import python_documents
 from moelm.data.documents import Document
-from moelm.data.files import BinaryFileError, Row, name_and_format, read_rows
+from moelm.data.files import BinaryFileError, NoTextError, Row, name_and_format, read_rows
 from moelm.data.hub import CORPORA, hub_rows
 from moelm.data.store import holds_tokens
 from moelm.errors import MoelmError
@@ -31,9 +31,10 @@ class Reader:
         encoding: str | None = None,
         max_bytes: int | None = None,
         usual_fields: Sequence[str] = ("text",),
+        keep_empty: bool = False,
     ) -> None:
         """`max_bytes` ends each source after that much text. The `usual_fields` are tried if none is asked for."""
-        self._usual = list(usual_fields)
+        self._usual, self._keep_empty = list(usual_fields), keep_empty
         self.sources = [str(source) for source in sources]
         self.skipped: Counter[str] = Counter()
         self._labelled = [_split_label(source) for source in self.sources]
@@ -43,6 +44,7 @@ class Reader:
         self._max_bytes = max_bytes
         try:
             self._encoding = encoding and codecs.lookup(encoding).name
+            "".encode(self._encoding or "utf-8")  # Some codecs, such as hex, are not for text.
         except LookupError as error:
             raise MoelmError(f"unknown encoding {encoding}") from error
 
@@ -51,7 +53,7 @@ class Reader:
         for label, source in self._labelled:
             limit, n_bytes = self._max_bytes or (CORPORA[source].max_bytes if source in CORPORA else None), 0
             for text, domain in self._documents(source):
-                if not text.strip():
+                if not text.strip() and not self._keep_empty:
                     self.skipped["empty"] += 1
                     continue
                 if len(text) > MAX_DOCUMENT:
@@ -63,7 +65,8 @@ class Reader:
                     raise MoelmError(f"more than {MAX_DOMAINS} domains; give {source} a single one, as LABEL={source}")
                 # JSON can spell half of a surrogate pair, which is no character.
                 encoded = text.encode(errors="replace")
-                yield Document(encoded.decode(), label or domain)
+                encoded = encoded[: limit - n_bytes] if limit else encoded
+                yield Document(encoded.decode(errors="ignore") or text[:1], label or domain)
                 n_bytes += len(encoded)
                 if limit and n_bytes >= limit:
                     break
@@ -73,15 +76,16 @@ class Reader:
         if not domains:
             raise MoelmError(f"the corpus is empty: there is no text in {', '.join(self.sources)}")
 
-    def files_digest(self) -> str:
-        """Changes when a local source does, going by each file's size and first 64 KiB."""
-        paths = [Path(source) for _, source in self._labelled if source != "python" and source not in CORPORA]
-        digest = sha256()
-        for path in filter(Path.exists, paths):
-            for file in _files(path, Counter()) if path.is_dir() else [path]:
-                if file.is_file():
-                    with file.open("rb") as stream:
-                        digest.update(b"%d" % file.stat().st_size + stream.read(1 << 16))
+    def digest(self) -> str:
+        """Changes with the options, the sources, or a local file's size or first 64 KiB; but not with its path."""
+        digest = sha256(repr((self._fields, self._encoding)).encode())
+        for _, source in self._labelled:
+            if _is_named(source):
+                digest.update(source.encode())
+                continue
+            for file in _files(Path(source), Counter()) if Path(source).is_dir() else [Path(source)]:
+                with file.open("rb") as stream:
+                    digest.update(b"%d" % file.stat().st_size + stream.read(1 << 16))
         return digest.hexdigest()[:16]
 
     def _documents(self, source: str) -> Iterator[Document]:
@@ -104,12 +108,18 @@ class Reader:
     def _from_folder(self, folder: Path, domain: str) -> Iterator[Document]:
         for path in _files(folder, self.skipped):
             try:
-                yield from self._from_file(path, domain)
+                yield from self._from_file(path, domain, skip_binary=True)
             except BinaryFileError:
                 self.skipped["binary"] += 1
+            except NoTextError:
+                if name_and_format(path)[1] != ".json":
+                    raise
+                self.skipped["JSON without a text field"] += 1
 
-    def _from_file(self, path: Path, domain: str) -> Iterator[Document]:
-        return self._from_rows(read_rows(path, self._fields or self._usual, self._encoding), str(path), domain)
+    def _from_file(self, path: Path, domain: str, skip_binary: bool = False) -> Iterator[Document]:
+        return self._from_rows(
+            read_rows(path, self._fields or self._usual, self._encoding, skip_binary), str(path), domain
+        )
 
     def _from_rows(self, rows: Iterator[Row], origin: str, domain: str) -> Iterator[Document]:
         head = list(islice(rows, 100))
@@ -153,14 +163,18 @@ def _files(folder: Path, skipped: Counter[str], parents: tuple[Path, ...] = ()) 
 
 
 def _no_field(origin: str, field: str, names: Mapping[str, str]) -> MoelmError:
-    return MoelmError(f"{origin} has no field {field!r}; choose with --text-field from: {', '.join(names.values())}")
+    return NoTextError(f"{origin} has no field {field!r}; choose with --text-field from: {', '.join(names.values())}")
+
+
+def _is_named(source: str) -> bool:
+    return source == "python" or source in CORPORA or source.startswith("hf:")
 
 
 def _split_label(source: str) -> tuple[str | None, str]:
     """(label, source) from `LABEL=SOURCE`, having checked that the source is there."""
 
     def exists(name: str) -> bool:
-        return name == "python" or name in CORPORA or name.startswith("hf:") or (name != "" and Path(name).exists())
+        return _is_named(name) or (name != "" and Path(name).exists())
 
     label, equals, rest = source.partition("=")
     if exists(source):

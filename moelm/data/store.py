@@ -63,12 +63,14 @@ class TokenData:
         for end, (n_tokens, n_bytes, domain) in zip(ends[::stride], index[::stride], strict=True):
             yield Tokenized(tokens[end - n_tokens + 1 : end], int(n_bytes), self.manifest["domains"][domain])
 
-    def require_tokenizer(self, tokenizer: Tokenizer, owner: Path) -> None:
+    def adopt_tokenizer(self, tokenizer: Tokenizer, owner: Path) -> None:
+        """Take a checkpoint's tokenizer, with its way of opening a document, if it gives the same ids."""
         if not self.tokenizer.same_as(tokenizer):
             raise MoelmError(
                 f"{self.folder} was prepared with another tokenizer than the checkpoint's; "
                 f"prepare the text again with --tokenizer {owner}"
             )
+        self.tokenizer = tokenizer
 
 
 def write_tokens(

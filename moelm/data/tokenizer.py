@@ -1,5 +1,6 @@
 """Text to token ids and back, on the `tokenizers` library."""
 
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -75,7 +76,9 @@ class Tokenizer:
             write_manifest(folder / MARKS, 1, self.marks._asdict())
 
     def same_as(self, other: "Tokenizer") -> bool:
-        return bool(self.backend.to_str() == other.backend.to_str())
+        """Whether both turn a corpus into the same ids. How they open a text does not come into that."""
+        ours, theirs = (json.loads(each.backend.to_str()) | {"post_processor": None} for each in (self, other))
+        return bool(ours == theirs) and self.end_of_text == other.end_of_text
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]

@@ -63,7 +63,7 @@ class Decoder:
             results = self._results[:, :size]
             records = results[:, :, 2:].unflatten(2, self._routing_shape)
             turns = list(zip(self._draws[:, :size], results[:, :, :2], records, strict=True))
-            work = partial(self._decode, self._state.rows(slice(size)), turns)
+            work = partial(_decode, self._steps, self._sampling, self._state.rows(slice(size)), turns)
             self._runs[size] = Graphed(work, self._model.device, self._steps.graphed, plain_calls=1)
         self._draws[:, :n_live] = torch.from_numpy(draws)
         self._runs[size]()
@@ -76,11 +76,12 @@ class Decoder:
         for tensor in self._state.tensors():
             tensor[destination] = tensor[origin]
 
-    def _decode(self, state: State, turns: list[tuple[Tensor, Tensor, Tensor]]) -> None:
-        seen = state.seen if self._sampling.repetition_penalty != 1 else None
-        for draws, results, record in turns:
-            narrowed = self._sampling.narrowed(state.logits, seen)
-            tokens = self._steps.draw(state, narrowed, self._sampling.scale, draws, results)
-            if seen is not None:
-                seen.scatter_(1, tokens[:, None], True)
-            self._steps.step(state, tokens, record)
+
+def _decode(steps: Steps, sampling: Sampling, state: State, turns: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+    """Not a method: a graph that held its decoder would keep the cache's memory until the next collection."""
+    seen = state.seen if sampling.repetition_penalty != 1 else None
+    for draws, results, record in turns:
+        tokens = steps.draw(state, sampling.narrowed(state.logits, seen), sampling.scale, draws, results)
+        if seen is not None:
+            seen.scatter_(1, tokens[:, None], True)
+        steps.step(state, tokens, record)

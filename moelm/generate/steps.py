@@ -40,6 +40,7 @@ def choose_step(model: Transformer, steering: Steering, int8: bool) -> Steps:
 
             fused = FusedStep(model)
             require_agreement(model, fused, plain)
+            require_same_draws(model, draw)
             return Steps("fused", fused, draw, graphed)
         except Exception as error:  # Triton, the C compiler and the driver each raise their own kinds.
             logging.getLogger("moelm").warning("decoding without the fused kernels: %s", first_line(error))
@@ -61,3 +62,16 @@ def require_agreement(model: Transformer, step: Step, reference: Step) -> None:
     gap = float(((results[0] - results[1]).norm(dim=1) / results[1].norm(dim=1).clamp(min=1e-9)).median())
     if not gap < 0.1:
         raise RuntimeError(f"their logits are off by {gap:.1e}")
+
+
+def require_same_draws(model: Transformer, draw: Draw) -> None:
+    """Logits with three likely tokens, so that no draw is near a border."""
+    found = []
+    for each in (draw, plain_draw):
+        state = State.new(model, model.settings.model.vocab_size, 3, 16)
+        state.logits[:, 1] = state.logits[:, 2] = state.logits[:, -1] = 30
+        results = state.logits.new_zeros(3, 2)
+        each(state, state.logits, 1.0, state.logits.new_tensor([0.1, 0.5, 0.9]), results)
+        found.append(results)
+    if not torch.allclose(found[0], found[1], atol=1e-3):
+        raise RuntimeError("they draw other tokens")

@@ -14,6 +14,10 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     length = q.shape[2]
     if q.device.type == "cpu" and q.requires_grad and q.dtype == torch.float32 and 2 * BLOCK <= length <= LONGEST:
         return _Blocked.apply(q, k, v)
+    if q.is_cuda and (q.dtype == torch.float32 or torch.cuda.get_device_capability(q.device)[0] < 8):
+        # Only the memory-efficient kernel serves these, and it takes no grouped queries.
+        k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 

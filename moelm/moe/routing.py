@@ -142,8 +142,8 @@ def _backups(
 
 def hashed(token_ids: Tensor, n_experts: int) -> Tensor:
     """[T, E] Fixed pseudo-random preferences in [0, 1), so that a token id always has the same ranking of experts."""
-    state = token_ids[:, None].long() * 40_503 + torch.arange(1, n_experts + 1, device=token_ids.device) * 2_654_435_761
+    state = token_ids[:, None].long() * 1024 + torch.arange(n_experts, device=token_ids.device) + 1
     for _ in range(3):
-        state = state & 0xFFFFFFFF
+        state = state & 0x7FFFFFFF
         state = (state ^ (state >> 16)) * 0x45D9F3B
     return ((state >> 8) & 0xFFFFFF) / 2**24

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from moelm.checkpoint import LOG, OPTIMIZER, Checkpoint, step_folders
+from moelm.checkpoint import CONFIG, LOG, OPTIMIZER, Checkpoint, step_folders
 from moelm.errors import MoelmError
 from moelm.storage import RUN_MARK, atomic, clear_partials, discard
 
@@ -23,6 +23,8 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
     """Hold the folder for this process, and clear what a killed one left half written."""
     if folder.is_file():
         raise MoelmError(f"{folder} is a file; --out must name a folder")
+    if (folder / CONFIG).exists():
+        raise MoelmError(f"{folder} is a checkpoint; to go on from it, give it to --init and choose another --out")
     created = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK, blocking=False)

@@ -26,6 +26,8 @@ class HeadCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         # A CPU wants logits that stay in its cache; a GPU wants a few large products.
         chunk = max(256, (2**21 if hidden.device.type == "cpu" else 2**28) // len(head))
+        if hidden.dtype == torch.float16:  # The head's gradient is a sum over the chunk that no loss scale shrinks.
+            chunk = min(chunk, 2048)
         weight = head.to(hidden.dtype)
         total, d_hidden, d_head = hidden.new_zeros((), dtype=torch.float32), [], torch.zeros_like(head)
         for rows, labels in zip(hidden.split(chunk), targets[:, None].split(chunk), strict=True):

@@ -25,7 +25,7 @@ def role(name: str) -> Role:
 
 
 def muon_roles(settings: Settings) -> tuple[Role, ...]:
-    return ("matrix", "head") if settings.train.optimizer != "adamw" else ()
+    return ("matrix", "head") if settings.train.optimizer == "muon" else ()
 
 
 def muon_factor(name: str) -> float:
@@ -54,7 +54,7 @@ def new_model(settings: Settings, device: torch.device) -> Transformer:
 
 def learning_rates(settings: Settings, start: Literal["new", "trained", "imported"] = "new") -> dict[Role, float]:
     """Peak rates: those that are set, or else the recipe's, which follow the model's width."""
-    narrowness, muon = (128 / settings.model.d_model) ** 0.5, settings.train.optimizer != "adamw"
+    narrowness, muon = (128 / settings.model.d_model) ** 0.5, settings.train.optimizer == "muon"
     rates: dict[Role, float] = {
         "embedding": 0.2,
         "head": 0.1 * narrowness if muon else 0.012 * narrowness**2,

@@ -1,14 +1,13 @@
 """Starting or resuming a run: bringing its settings, data and weights together, or refusing to."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
 
 from moelm.checkpoint import OPTIMIZER, Checkpoint, step_folders
-from moelm.config import Settings, check_layout, differences, load_settings, override
-from moelm.config.settings import ARCHITECTURE
+from moelm.config import Settings, check_layout, override, stated_values
 from moelm.data.prepare import prepare
 from moelm.data.sources import Reader
 from moelm.data.store import TokenData, holds_tokens
@@ -19,13 +18,11 @@ from moelm.parallel import Spread, World, fill
 from moelm.progress import Progress, quiet
 from moelm.storage import discard
 from moelm.train.folder import PREPARED, claim
-from moelm.train.plan import LENGTH, micro_batch_size, padded_vocabulary, plan
+from moelm.train.inherit import resumed_settings, starting_settings
+from moelm.train.plan import micro_batch_size, padded_vocabulary, plan
 from moelm.train.recipe import RATE_SETTINGS, initial_weights, learning_rates
 from moelm.train.step import TrainStep
 from moelm.train.trainer import Trainer
-
-# What a resumed run cannot change: its weights, its optimizer's state or its place in the data depend on these.
-FIXED = (*ARCHITECTURE, "train.batch_size", "train.seq_len", "train.seed", "train.optimizer")
 
 
 @contextmanager
@@ -33,7 +30,7 @@ def open_run(
     preset: str,
     data: Sequence[str | Path],
     out: str | Path,
-    overrides: Iterable[str] = (),
+    overrides: Sequence[str] = (),
     *,
     init: str | Path | Checkpoint | None = None,
     resume: bool = False,
@@ -45,21 +42,17 @@ def open_run(
 ) -> Iterator[Trainer]:
     """The trainer of the run in `out`, which is locked meanwhile. The arguments are those of `moelm train`."""
     out, origin = Path(out), Checkpoint(init) if isinstance(init, str | Path) else init
-    settings = _starting_settings(preset, list(overrides), origin)
+    settings = starting_settings(preset, overrides, origin)
 
     with World.joined(device) as world, ExitStack() as stack:
         check_layout(settings, world.size)
         world.first(lambda: stack.enter_context(claim(out, resume)))
         last = Checkpoint(out) if step_folders(out) else None
         if last:
-            settings = _resumed_settings(last, settings, world.size)
+            settings = resumed_settings(last, settings, list(stated_values(preset, overrides)), world.size)
             if dtype == "auto" and last.training["hardware"] == processor(world.device):
                 dtype = last.training["dtype"]
         precision, start = choose_dtype(dtype, world.device, training=True), last or origin
-        imported = bool(start and start.origin)  # An outside model goes on with the optimizer that made it.
-        settings = override(
-            settings, {"train.optimizer": settings.train.optimizer or ("adamw" if imported else "muon")}
-        )
         if not settings.train.micro_batch_size:
             micro_batch_size(settings, world, precision)  # A model too large is refused before any text is read.
 
@@ -69,13 +62,13 @@ def open_run(
             world.first(lambda: _prepare(Reader(data, text_fields, encoding), out, settings, start, progress))
             tokens = TokenData(out / PREPARED)
         if start:
-            tokens.require_tokenizer(start.tokenizer(), start.folder)
+            tokens.adopt_tokenizer(start.tokenizer(), start.folder)
         if last and last.training["data"] != tokens.fingerprint:
             raise MoelmError(f"cannot resume {out}: it was trained on other data; use --init for a new run from it")
         vocab_size = start.settings.model.vocab_size if start else padded_vocabulary(tokens.tokenizer.size)
         settings = override(settings, {"model.vocab_size": vocab_size})
         micro = settings.train.micro_batch_size or micro_batch_size(settings, world, precision)
-        rates = learning_rates(settings, "imported" if imported else "trained" if origin else "new")
+        rates = learning_rates(settings, "imported" if origin and origin.origin else "trained" if origin else "new")
         decided = {f"train.{RATE_SETTINGS[kind]}": rate for kind, rate in rates.items()}
         settings = plan(
             override(settings, decided | {"train.micro_batch_size": micro}), tokens.n_tokens("train"), world.device
@@ -104,19 +97,6 @@ def _train_step(
     return step
 
 
-def _starting_settings(preset: str, overrides: list[str], origin: Checkpoint | None) -> Settings:
-    if not origin:
-        return load_settings(preset, overrides)
-    inherited = {key: origin.settings.flat()[key] for key in (*ARCHITECTURE, "model.vocab_size")}
-    # An outside model has never had an assignment dropped, and is badly hurt when one is.
-    defaults = {"moe.capacity_factor": None} if origin.origin else {}
-    settings = load_settings(preset, overrides, defaults=defaults, inherited=inherited)
-    _refuse_changes(origin.settings, settings, ARCHITECTURE, f"cannot start from {origin.folder}")
-    if settings.model.max_seq_len is None and origin.settings.context > settings.context:
-        return override(settings, {"model.max_seq_len": origin.settings.context})
-    return settings
-
-
 def _prepare(reader: Reader, out: Path, settings: Settings, start: Checkpoint | None, progress: Progress) -> None:
     """The sources as tokens inside the run folder. A resumed run keeps those that it began with."""
     folder = out / PREPARED
@@ -124,37 +104,14 @@ def _prepare(reader: Reader, out: Path, settings: Settings, start: Checkpoint | 
         if not holds_tokens(folder):
             raise MoelmError(f"cannot resume {out} from text: give --data the prepared folder that it was trained on")
         manifest = TokenData(folder).manifest
-        if manifest["sources"] != reader.sources:
-            raise MoelmError(f"cannot resume {out}: its data was {', '.join(manifest['sources'])}")
-        if manifest["files"] != reader.files_digest():
-            raise MoelmError(f"cannot resume {out}: its data's files have changed; --data {folder} has the old text")
+        if manifest["reading"] != reader.digest():
+            began = ", ".join(manifest["sources"])
+            raise MoelmError(
+                f"cannot resume {out}: this is other data than {began} as it was read; --data {folder} has that"
+            )
         return
     if holds_tokens(folder):
         discard(folder)
     prepare(
         reader, folder, None if start else settings.model.vocab_size, start.tokenizer() if start else None, progress
     )
-
-
-def _resumed_settings(last: Checkpoint, settings: Settings, n_ranks: int) -> Settings:
-    """The new settings, with what they leave open decided as it was before."""
-    if not last.training:
-        raise MoelmError(f"{last.folder} has no state to resume from; use --init for a new run from it")
-    old, new = last.settings.flat(), settings.flat()
-    decided = [
-        "compile",
-        "optimizer",
-        *RATE_SETTINGS.values(),
-        *["micro_batch_size"] * (last.training["ranks"] == n_ranks),
-    ]
-    kept = [f"train.{key}" for key in decided if new[f"train.{key}"] is None]
-    if all(new[key] is None for key in LENGTH):
-        kept += LENGTH
-    settings = override(settings, {key: old[key] for key in kept})
-    _refuse_changes(last.settings, settings, FIXED, f"cannot resume {last.folder.parent}")
-    return settings
-
-
-def _refuse_changes(old: Settings, new: Settings, keys: Sequence[str], refusal: str) -> None:
-    if changes := [phrase for key, phrase in differences(old, new).items() if key in keys]:
-        raise MoelmError(f"{refusal}: {', '.join(changes)}")

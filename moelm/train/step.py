@@ -1,5 +1,6 @@
 """One optimizer step: micro-batches, mixed precision, torch.compile and the CUDA graph."""
 
+import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -22,6 +23,8 @@ class TrainStep:
 
     def __init__(self, model: Transformer, dtype: torch.dtype, spread: Spread | None = None) -> None:
         settings, device = model.settings, model.device
+        if device.type == "cuda":
+            gc.collect()  # An earlier step and its graph refer to each other, and hold their memory until then.
         self.spread = spread or Spread(model, World(device))
         self.model, self.dtype, self.world = model, dtype, self.spread.world
         self.optimizer = Optimizer(model, dtype, self.spread.norm)

@@ -165,12 +165,16 @@ def test_a_model_goes_out_comes_back_changes_and_trains_on(cli, run, corpus):
     assert cli("export", run, "hf", "--format=hf", "--json")["type"] == "mixtral"
     cli("import", "hf", "back")
     assert cli("eval", "hf", corpus, "--json")["loss"] == cli("eval", "back", corpus, "--json")["loss"] == loss
+    cli("prepare", corpus, "--out=d", "--tokenizer", run)
+    assert cli("eval", "hf", "d", "--json") == cli("eval", run, "d", "--json")
+    assert cli("inspect", run, "--gpus=2", "parallel.experts=2", "--json")["per_rank"]["all_to_all_bytes"]
     assert cli("eval", "back", corpus, "--disable-expert=0:1", "--json")["loss"] != loss
     assert "own text" in cli("experts", "grow", "back", "grown", "--experts=8", "--tokens=512")
     pruned = cli("experts", "prune", "grown", "pruned", "--experts=3", "--data", corpus, "--tokens=512", "--json")
     assert pruned["loss_after"] > pruned["loss_before"]
     words = ("--init=pruned", "--data", corpus, "--out=r", *SMALL[4:], "train.steps=20", "--tensorboard", "--json")
-    assert cli("train", "nano", *words)["val_loss"] < pruned["loss_after"]
+    trained = cli("train", "nano", *words)
+    assert (len(trained["load"][0]), trained["val_loss"] < 1.2) == (3, True)
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator").EventAccumulator(
         "r/tensorboard"
     )

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 import re
 
 import pyarrow as pa
@@ -81,6 +82,44 @@ def test_a_text_file_is_one_document(tmp_path, encoding):
     assert texts(saved(tmp_path, "a.txt", text.replace("\n", "\r\n").encode(encoding))) == [text]
 
 
+LONG = "A sentence that is long enough to be prose, and to be no heading at all"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", f'id,type,body\n1,post,"{LONG}"\n2,text,"{LONG}"\n3,post,"{LONG}"\n', [LONG] * 3),
+        ("a.csv", f"My export\nid;body\n1;{LONG}\n2;{LONG}\n", [LONG] * 2),
+        ("a.csv", f'My export,\n,body\n0,"{LONG}"\n', [LONG]),
+        ("a.csv", f'"{LONG}"\n"{LONG}!"\n', [LONG, LONG + "!"]),
+        ("a.tsv", 'id\ttext\n1\t"An open quote\n2\t"Hi" she said\n', ['"An open quote', '"Hi" she said']),
+        ("a.json", json.dumps({"about": LONG * 2, "tags": ["x"], "data": [{"body": LONG}]}), [LONG]),
+        ("a.txt", "foo ~{abcd~} bar", ["foo ~{abcd~} bar"]),
+    ],
+)
+def test_files_whose_shape_could_mislead(tmp_path, name, content, expected):
+    assert texts(saved(tmp_path, name, content)) == expected
+
+
+def test_a_folder_s_configs_and_pictures_are_skipped_even_with_a_named_encoding(tmp_path):
+    for name, content in {
+        "a.py": "x = 1",
+        "package.json": '{"name": "x"}',
+        "p.png": b"\x89PNG\r\n\x1a\n\0\0\0\r",
+    }.items():
+        saved(tmp_path, name, content)
+    reader = Reader([tmp_path], encoding="latin-1")
+    assert [document.text for document in reader] == ["x = 1"]
+    assert reader.skipped == {"binary": 1, "JSON without a text field": 1}
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
+def test_a_pipe_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(MoelmError, match="is a pipe"):
+        texts(tmp_path / "pipe")
+
+
 def test_a_named_encoding_is_obeyed(tmp_path):
     assert texts(saved(tmp_path, "a.txt", "да".encode("koi8-r")), encoding="koi8-r") == ["да"]
 
@@ -138,6 +177,7 @@ def test_text_fields_are_joined_or_found(tmp_path):
         ("a.csv", 'id,text\n1,"open\n2,b\n', "a.csv, line 3"),
         ("a.csv", "id,text\n1,hello, world\n", "a.csv, line 2: 3 cells"),
         ("a.json", '[{"text": "a"}, {"te', "cannot read.*a.json"),
+        ("a.json", '{"test": [{"text": "a"}], "train": [{"text": "b"}]}', r"several lists of records \(test, train\)"),
         ("a.txt.gz", gzip.compress(b"some text")[:-9], "cannot read.*a.txt.gz"),
         ("a.parquet", "not parquet", "cannot read.*a.parquet"),
         ("a.bin", bytes(range(32)) * 9, "not a text file"),
@@ -150,7 +190,7 @@ def test_a_bad_file_is_explained(tmp_path, name, content, cause):
 
 def test_limits(tmp_path, monkeypatch):
     path = saved(tmp_path, "a.jsonl", "".join(f'{{"text": "{n:05}", "domain": {n}}}\n' for n in range(1100)))
-    assert len(texts(path, max_bytes=12)) == 3
+    assert texts(path, max_bytes=12) == ["00000", "00001", "00"]
     with pytest.raises(MoelmError, match="more than 1024 domains"):
         texts(path)
     monkeypatch.setattr(sources, "MAX_DOCUMENT", 4)

@@ -10,7 +10,7 @@ from moelm.generate import Sampling
 from moelm.generate.plain import plain_step
 from moelm.generate.sampling import pick
 from moelm.generate.state import State
-from moelm.generate.steps import Steps, require_agreement
+from moelm.generate.steps import Steps, require_agreement, require_same_draws
 from tests.helpers import KERNEL_DEVICE, needs_triton, random_model, stored_model
 
 pytestmark = needs_triton
@@ -61,10 +61,13 @@ def test_the_sampling_kernel_picks_what_torch_does(options):
 
 @torch.no_grad()
 def test_the_trial_passes_in_16_bits_and_catches_a_wrong_step():
-    from moelm.generate.fused import FusedStep
+    from moelm.generate.fused import FusedStep, draw
 
     model, other = (random_model("model.n_layers=1", seed=seed).to(KERNEL_DEVICE, torch.float16) for seed in (0, 1))
     require_agreement(model, FusedStep(model), partial(plain_step, model, None))
+    require_same_draws(model, draw)
+    with pytest.raises(RuntimeError, match="other tokens"):
+        require_same_draws(model, lambda state, logits, scale, draws, results: draw(state, logits, 0.0, draws, results))
     with pytest.raises(RuntimeError, match="off by"):
         require_agreement(model, FusedStep(model), partial(plain_step, other, None))
 

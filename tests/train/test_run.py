@@ -79,6 +79,18 @@ def test_a_finished_run_is_refused_left_alone_or_extended(data, tmp_path):
     assert Checkpoint(tmp_path).folder.name == "step-000005"
 
 
+def test_resuming_keeps_the_settings_that_are_not_given_again(data, tmp_path):
+    words = ("train.save_every=1", "train.keep_checkpoints=none", "moe.capacity_factor=none", "train.optimizer=adamw")
+    train(data.folder, tmp_path, "train.steps=3", *words)
+    assert train(data.folder, tmp_path, "train.tokens=1024", resume=True).changes == [
+        "train.steps was 3 and is now None",
+        "train.tokens was None and is now 1024",
+    ]
+    assert len(step_folders(tmp_path)) == 4
+    with pytest.raises(MoelmError, match="is a checkpoint"):
+        train(data.folder, tmp_path / "step-000004", resume=True)
+
+
 def test_resuming_as_another_run_is_refused(data, tmp_path):
     train(data.folder, tmp_path / "run", "train.steps=2")
     other = write_corpus(tmp_path / "other.jsonl", seed=1)
@@ -189,7 +201,7 @@ def test_thinning_spares_a_checkpoint_that_holds_someone_s_file(data, tmp_path):
 
 def test_resuming_after_the_source_has_changed_is_refused(tmp_path):
     train(write_corpus(tmp_path / "a.jsonl"), tmp_path / "run", "train.steps=2")
-    with pytest.raises(MoelmError, match="files have changed"):
+    with pytest.raises(MoelmError, match="other data than"):
         train(write_corpus(tmp_path / "a.jsonl", seed=1), tmp_path / "run", "train.steps=4", resume=True)
 
 
