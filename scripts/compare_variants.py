@@ -13,18 +13,17 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-COMMON = (
-    "model.d_model=64 model.n_layers=2 moe.d_expert=128 train.seq_len=128 train.batch_size=32 train.tokens=4_000_000"
-)
-# Each has the same active width of experts: 256.
+SHAPE = "model.d_model=48 model.n_heads=2 model.n_kv_heads=1 model.n_layers=2 moe.d_expert=72"
+COMMON = f"{SHAPE} train.seq_len=64 train.batch_size=64 train.tokens=4_000_000"
+# In each, a token goes through 144 units of experts, and in all but the dense one a layer has 576.
 VARIANTS = {
     "top-2 (default)": "",
     "top-2, seed 1": "train.seed=1",
     "top-2, seed 2": "train.seed=2",
-    "dense": "moe.n_experts=1 moe.d_expert=256",
-    "top-1": "moe.top_k=1 moe.n_experts=4 moe.d_expert=256",
+    "dense": "moe.n_experts=1 moe.d_expert=144",
+    "top-1": "moe.top_k=1 moe.n_experts=4 moe.d_expert=144",
     "hash": "moe.router=hash moe.capacity_factor=none",
-    "shared expert": "moe.d_shared=86 moe.d_expert=85 moe.n_experts=11",
+    "shared expert": "moe.d_shared=48 moe.d_expert=48 moe.n_experts=11",
     "bias balancing": "moe.balance=bias",
     "capacity 1.0": "moe.capacity_factor=1.0",
     "dropless": "moe.capacity_factor=none",

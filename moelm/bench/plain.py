@@ -18,13 +18,17 @@ Stack = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 """From x [T, D], gate_up, down, experts [T, K] and weights [T, K], all in the products' dtype, to y."""
 
 
+_uncompiled_grouped_mm = torch.compiler.disable(F.grouped_mm)  # The compiler takes it only in bf16.
+
+
 def grouped(x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """Rows sorted by expert, through torch's grouped_mm."""
     ranked, order = experts.flatten().to(torch.int16).sort(stable=True)
     back = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     ends = (ranked[:, None] <= torch.arange(len(down), device=x.device)).sum(0, dtype=torch.int32)
     rows = _Shuffle.apply(x[:, None].expand(-1, experts.shape[1], -1).flatten(0, 1), order, back)
-    rows = F.grouped_mm(_swiglu(F.grouped_mm(rows, gate_up.mT, offs=ends)), down.mT, offs=ends)
+    product = F.grouped_mm if x.dtype == torch.bfloat16 else _uncompiled_grouped_mm
+    rows = product(_swiglu(product(rows, gate_up.mT, offs=ends)), down.mT, offs=ends)
     return (_Shuffle.apply(rows, back, order).unflatten(0, experts.shape) * weights[..., None]).sum(1)
 
 

@@ -11,7 +11,7 @@ import torch
 from moelm.bench.plain import Stack, grouped, plain_training
 from moelm.bench.timing import Bench, dense_twin, seconds, seeded
 from moelm.bench.train import for_training, our_step
-from moelm.config import Settings
+from moelm.config import Settings, override
 from moelm.data.store import TokenData
 from moelm.errors import MoelmError
 from moelm.evaluate import evaluate
@@ -45,7 +45,7 @@ def bench_time_to_loss(
         )  # fmt: skip
 
     def ours(name: str, settings: Settings, n_steps: int) -> Run:
-        step = our_step(settings, bench)
+        step = our_step(override(settings, {"train.steps": n_steps}), bench)
         return train(
             name, step.model, n_steps, lambda batch, n: step(batch, schedule(settings.train, n, n / n_steps), n)
         )

@@ -1,6 +1,7 @@
 """From documents to a folder of tokens, in memory that does not grow with the corpus."""
 
 import struct
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import tee
 from pathlib import Path
@@ -33,7 +34,7 @@ def prepare(
         raise MoelmError(f"the vocabulary size must be from {SMALLEST_VOCABULARY} to {2**20:,}, not {vocab_size:,}")
     with atomic_folder(out) as folder, TemporaryFile(dir=folder) as file:
         spool = _Spool(file, reader, progress)
-        split = Split(spool.read("splitting"), spool.n_bytes)
+        split = Split(spool.read("splitting"), spool.domains)
         if tokenizer is None:
             share = TOKENIZER_SAMPLE / spool.n_bytes
             lots = ((text, lot(text)) for text, _ in spool.read("learning a vocabulary"))
@@ -59,12 +60,14 @@ class _Spool:
 
     def __init__(self, file: IO[bytes], documents: Iterable[Document], progress: Progress) -> None:
         self._file, self._progress = file, progress
-        self.domains: dict[str, int] = {}
+        self.domains = Counter[str]()  # Each one's bytes.
+        numbers: dict[str, int] = {}
         self.n_documents = self.n_bytes = 0
         for text, domain in documents:
             encoded = text.encode()
-            file.write(self.HEADER.pack(len(encoded), self.domains.setdefault(domain, len(self.domains))) + encoded)
+            file.write(self.HEADER.pack(len(encoded), numbers.setdefault(domain, len(numbers))) + encoded)
             self.n_documents += 1
+            self.domains[domain] += len(encoded)
             self.n_bytes += len(encoded)
             progress("reading", self.n_bytes, None)
 

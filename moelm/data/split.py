@@ -1,7 +1,9 @@
-"""Which documents are held out. A document's text alone decides, so exact duplicates stay on one side."""
+"""Which documents are held out. A document's text decides its side, so exact duplicates stay together."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from hashlib import blake2b
+from heapq import heappop, heappush
 
 from moelm.data.documents import Document
 
@@ -15,19 +17,29 @@ def lot(text: str) -> float:
 
 
 class Split:
-    """Holds out the lowest lots. A domain with two different documents or more is found on both sides."""
+    """Each domain gives its lowest lots, up to the same share of its bytes, so that the mix is that of the corpus.
 
-    def __init__(self, documents: Iterable[Document], n_bytes: int) -> None:
-        self._threshold = min(HELD_OUT_SHARE, HELD_OUT_BYTES / n_bytes)
-        spans: dict[str, tuple[float, float]] = {}
+    A domain with two different documents or more is found on both sides.
+    """
+
+    def __init__(self, documents: Iterable[Document], domain_bytes: Mapping[str, int]) -> None:
+        share = min(HELD_OUT_SHARE, HELD_OUT_BYTES / sum(domain_bytes.values()))
+        lowest: dict[str, list[tuple[float, int]]] = {domain: [] for domain in domain_bytes}
+        highest, held_bytes = dict.fromkeys(domain_bytes, 0.0), Counter[str]()
         for text, domain in documents:
-            drawn = lot(text)
-            low, high = spans.get(domain, (drawn, drawn))
-            spans[domain] = min(low, drawn), max(high, drawn)
-        self._trained = {high for _, high in spans.values()}
-        self._held = {low for low, _ in spans.values()} - self._trained
-        if not self._held and len(self._trained) > 1:  # Every domain is a single document.
-            self._held = {min(self._trained)}
+            drawn, n_bytes, heap = lot(text), len(text.encode()), lowest[domain]
+            highest[domain] = max(highest[domain], drawn)
+            heappush(heap, (-drawn, n_bytes))
+            held_bytes[domain] += n_bytes
+            while heap[1:2] and held_bytes[domain] - heap[0][1] >= share * domain_bytes[domain]:
+                held_bytes[domain] -= heappop(heap)[1]
+        for domain, heap in lowest.items():
+            if heap[1:2] and held_bytes[domain] - heap[0][1] / 2 > share * domain_bytes[domain]:  # Nearer without it.
+                heappop(heap)
+        trained = set(highest.values())
+        self._held = {-negated for heap in lowest.values() for negated, _ in heap} - trained
+        if not self._held and len(trained) > 1:  # Every domain is a single document.
+            self._held = {min(trained)}
 
     def holds_out(self, drawn: float) -> bool:
-        return drawn in self._held or (drawn < self._threshold and drawn not in self._trained)
+        return drawn in self._held

@@ -36,7 +36,7 @@ class LeanStep:
 
         def product(matrix: Tensor) -> Product:
             worthwhile = matrix.numel() >= SMALLEST_INT8 and matrix.shape[1] % 16 == 0
-            return _int8_product(matrix) if int8 and worthwhile else _array(matrix).dot
+            return _int8_product(matrix) if int8 and worthwhile else _product(_array(matrix))
 
         self._layers = [
             _Layer(
@@ -111,6 +111,14 @@ class LeanStep:
 
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().numpy()
+
+
+def _product(matrix: np.ndarray) -> Product:
+    """BLAS would wake its threads for a middling matrix, which costs more than it gains. In blocks, it does not."""
+    if 1 << 18 < matrix.size < 1 << 20 and len(matrix) % 64 == 0:
+        blocks = matrix.reshape(-1, 64, matrix.shape[1])
+        return lambda x: (blocks @ x).ravel()
+    return matrix.dot
 
 
 def _int8_product(matrix: Tensor) -> Product:

@@ -10,8 +10,10 @@ from moelm.config import Settings, TrainSettings
 from moelm.model import Transformer
 
 Role = Literal["embedding", "head", "matrix", "other"]
+Start = Literal["new", "trained", "imported"]
 RATE_SETTINGS: dict[Role, str] = {"embedding": "embedding_lr", "head": "head_lr", "matrix": "matrix_lr", "other": "lr"}
 WRITERS = ("out.weight", "down")
+SHORT_RUN = 400  # Steps. A longer run does better at lower rates.
 CONTINUING = 0.3  # The share of the full rates with which a run from a checkpoint starts.
 # An outside model's weights have other scales than ours, and far more training to lose.
 IMPORTED_ADAMW, IMPORTED_MUON = 1e-4, 0.002
@@ -52,8 +54,8 @@ def new_model(settings: Settings, device: torch.device) -> Transformer:
     return model
 
 
-def learning_rates(settings: Settings, start: Literal["new", "trained", "imported"] = "new") -> dict[Role, float]:
-    """Peak rates: those that are set, or else the recipe's, which follow the model's width."""
+def learning_rates(settings: Settings, start: Start = "new", n_steps: int | None = None) -> dict[Role, float]:
+    """Peak rates: those that are set, or else the recipe's, which follow the model's width and the run's length."""
     narrowness, muon = (128 / settings.model.d_model) ** 0.5, settings.train.optimizer == "muon"
     rates: dict[Role, float] = {
         "embedding": 0.2,
@@ -61,13 +63,14 @@ def learning_rates(settings: Settings, start: Literal["new", "trained", "importe
         "matrix": 0.02 if muon else 0.004 * narrowness,
         "other": 0.005 * narrowness,
     }
+    patience = min(1, max(0.5, (SHORT_RUN / (n_steps or settings.train.steps or 1)) ** 0.25))
     for kind, key in RATE_SETTINGS.items():
         if (given := getattr(settings.train, key)) is not None:
             rates[kind] = given
         elif start == "imported":
             rates[kind] = IMPORTED_MUON if kind in muon_roles(settings) else IMPORTED_ADAMW
-        elif start == "trained":
-            rates[kind] *= CONTINUING
+        else:
+            rates[kind] *= CONTINUING if start == "trained" else patience
     return rates
 
 

@@ -19,8 +19,8 @@ from moelm.progress import Progress, quiet
 from moelm.storage import discard
 from moelm.train.folder import PREPARED, claim
 from moelm.train.inherit import resumed_settings, starting_settings
-from moelm.train.plan import micro_batch_size, padded_vocabulary, plan
-from moelm.train.recipe import RATE_SETTINGS, initial_weights, learning_rates
+from moelm.train.plan import last_step, micro_batch_size, padded_vocabulary, plan
+from moelm.train.recipe import RATE_SETTINGS, Start, initial_weights, learning_rates
 from moelm.train.step import TrainStep
 from moelm.train.trainer import Trainer
 
@@ -68,11 +68,10 @@ def open_run(
         vocab_size = start.settings.model.vocab_size if start else padded_vocabulary(tokens.tokenizer.size)
         settings = override(settings, {"model.vocab_size": vocab_size})
         micro = settings.train.micro_batch_size or micro_batch_size(settings, world, precision)
-        rates = learning_rates(settings, "imported" if origin and origin.origin else "trained" if origin else "new")
-        decided = {f"train.{RATE_SETTINGS[kind]}": rate for kind, rate in rates.items()}
-        settings = plan(
-            override(settings, decided | {"train.micro_batch_size": micro}), tokens.n_tokens("train"), world.device
-        )
+        settings = plan(override(settings, {"train.micro_batch_size": micro}), tokens.n_tokens("train"), world.device)
+        beginning: Start = "imported" if origin and origin.origin else "trained" if origin else "new"
+        rates = learning_rates(settings, beginning, last_step(settings, tokens.n_tokens("train")))
+        settings = override(settings, {f"train.{RATE_SETTINGS[kind]}": rate for kind, rate in rates.items()})
         yield Trainer(
             _train_step(settings, world, precision, start, last), tokens, out, last, start.origin if start else None
         )

@@ -1,6 +1,7 @@
 import json
 import shutil
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -37,6 +38,17 @@ def test_duplicates_stay_on_one_side_even_across_domains(corpus, tmp_path):
     train, val = ({text for text, _ in stored(data, split)} for split in ("train", "val"))
     assert val
     assert not train & val
+
+
+def test_each_domain_gives_the_same_share_of_its_bytes(tmp_path):
+    sizes = {"short": (3000, 1), "long": (300, 30), "middling": (500, 4)}
+    records = [
+        {"text": f"{name} {n:04} " * size, "domain": name}
+        for name, (count, size) in sizes.items()
+        for n in range(count)
+    ]
+    held = Counter(domain for _, domain in stored(prepared(tmp_path, records, vocab_size=260), "val"))
+    assert held == {"short": 60, "long": 6, "middling": 10}
 
 
 def test_the_same_text_gives_the_same_tokens(corpus, data, tmp_path):
