@@ -14,7 +14,6 @@ from moelm.generate.steps import Steps
 from moelm.graphs import Graphed
 from moelm.model import Transformer
 
-TOKENS_PER_REPLAY = 8
 PROMPT_TOKENS = 8192  # In one forward pass.
 
 
@@ -33,7 +32,7 @@ class Decoder:
     ) -> None:
         self._model, self._steering, self._steps, self._sampling = model, steering, steps, sampling
         self._state = State.new(model, n_tokens, n_rows, length)
-        self.stride = TOKENS_PER_REPLAY if steps.graphed else 1
+        self.stride = steps.stride
         self._routing_shape = 2, len(model.blocks), model.settings.moe.top_k
         self._draws = self._state.logits.new_zeros(self.stride, n_rows)
         self._results = self._draws.new_zeros(self.stride, n_rows, 2 + int(np.prod(self._routing_shape)))

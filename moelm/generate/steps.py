@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 import torch
 
+from moelm.config import measure
 from moelm.errors import first_line
 from moelm.evaluate import Steering
 from moelm.generate.plain import plain_draw, plain_step
 from moelm.generate.state import Draw, State, Step
 from moelm.model import Transformer
+
+STRIDE = 8
+QUICK_MODEL = 5_000_000  # Active parameters. Below this, a stride takes a CPU a few milliseconds.
 
 
 class Steps(NamedTuple):
@@ -18,6 +22,8 @@ class Steps(NamedTuple):
     step: Step
     draw: Draw = plain_draw
     graphed: bool = False
+    stride: int = 1
+    """Tokens between two visits of the host. A row that ends among them runs on for nothing."""
 
 
 def choose_step(model: Transformer, steering: Steering, int8: bool) -> Steps:
@@ -30,7 +36,8 @@ def choose_step(model: Transformer, steering: Steering, int8: bool) -> Steps:
     if device.type == "cpu" and usual and dtype == torch.float32:
         from moelm.generate.lean import LeanStep
 
-        return Steps("lean", LeanStep(model, plain, int8))
+        stride = STRIDE if measure(model.settings).active_parameters < QUICK_MODEL else 1
+        return Steps("lean", LeanStep(model, plain, int8), stride=stride)
     if device.type != "cuda":
         return Steps("plain", plain)
     graphed = model.moe_layers[0].choose_backend(device, dtype).name in ("triton", "dense")
@@ -41,10 +48,10 @@ def choose_step(model: Transformer, steering: Steering, int8: bool) -> Steps:
             fused = FusedStep(model)
             require_agreement(model, fused, plain)
             require_same_draws(model, draw)
-            return Steps("fused", fused, draw, graphed)
+            return Steps("fused", fused, draw, graphed, STRIDE)
         except Exception as error:  # Triton, the C compiler and the driver each raise their own kinds.
             logging.getLogger("moelm").warning("decoding without the fused kernels: %s", first_line(error))
-    return Steps("plain", plain, graphed=graphed)
+    return Steps("plain", plain, graphed=graphed, stride=STRIDE if graphed else 1)
 
 
 def require_agreement(model: Transformer, step: Step, reference: Step) -> None:

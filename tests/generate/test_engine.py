@@ -55,7 +55,9 @@ def test_log_probabilities_and_routing_equal_one_full_pass_as_rows_finish(data, 
 def test_several_tokens_at_a_time_give_the_same_completions(lm, monkeypatch):
     """As on a GPU, where rows run on past their end, sizes go in powers of two, and decoders are used again."""
     prompts, options = [*PROMPTS, "~" * 50, "~" * 61], {"seed": 3, "repetition_penalty": 1.3, "top_p": 0.9}
-    expected, other = lm.complete(prompts, 21, **options), lm.steered()
+    single, other = lm.steered(), lm.steered()
+    single.engine.steps = single.engine.steps._replace(stride=1)
+    expected = single.complete(prompts, 21, **options)
     other.engine.steps = other.engine.steps._replace(graphed=True)
     monkeypatch.setattr("moelm.generate.decoder.Graphed", lambda work, *args, **options: work)
     for _ in range(2):
