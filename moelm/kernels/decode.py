@@ -85,18 +85,18 @@ def rotated_qkv(
     within, wanted = lanes % 2 * HALF + first + lanes // 2, first + lanes // 2 < HALF
     rows, total = _linear(x, gain, matrix + (head * 2 * HALF + within) * D, wanted, n_rows, EPS, D, True, DEPTH)
     position = tl.load(positions + rows, rows < n_rows, 0)[:, None]
-    frequency = tl.load(frequencies + pairs, (pairs < HALF) & (head < H + G), 0.0)  # Values are not rotated.
+    frequency = tl.load(frequencies + pairs, pairs < tl.where(head < H + G, HALF, 0), 0.0)  # Values are not rotated.
     angles = position.to(tl.float32) * frequency[None, :]
     cos, sin = tl.cos(angles), tl.sin(angles)
     a, b = tl.split(tl.reshape(total, (16, 8, 2)))
     total = tl.reshape(tl.join(a * cos - b * sin, b * cos + a * sin), (16, 16))
 
-    inside = (rows < n_rows)[:, None] & wanted[None, :]
+    inside, heads = (rows < n_rows)[:, None] & wanted[None, :], head + tl.zeros((16, 16), tl.int32)
     # H is a multiple of G, so a key's or a value's head has its group's number modulo G.
     cached = ((rows[:, None] * G + head % G) * length + position) * 2 * HALF + within[None, :]
-    tl.store(queries + (rows[:, None] * H + head) * 2 * HALF + within[None, :], total, inside & (head < H))
-    tl.store(keys + cached, total, inside & (head >= H) & (head < H + G))
-    tl.store(values + cached, total, inside & (head >= H + G))
+    tl.store(queries + (rows[:, None] * H + head) * 2 * HALF + within[None, :], total, inside & (heads < H))
+    tl.store(keys + cached, total, inside & (heads >= H) & (heads < H + G))
+    tl.store(values + cached, total, inside & (heads >= H + G))
 
 
 @triton.jit(do_not_specialize=["length"])

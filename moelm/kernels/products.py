@@ -194,7 +194,7 @@ def combine(
     total = tl.zeros((COLUMNS,), tl.float32)
     for choice in tl.static_range(K):
         row = tl.load(rows + token * K + choice).to(tl.int64)
-        total += tl.load(outputs + row * D + columns, inside & (row >= 0), 0.0).to(tl.float32)
+        total += tl.load(outputs + row * D + columns, inside & (row + 0 * columns >= 0), 0.0).to(tl.float32)
     tl.store(y + token * D + columns, total, inside)
 
 

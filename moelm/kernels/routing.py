@@ -89,7 +89,7 @@ def add_earlier_blocks(
     block = tl.program_id(0)
     for part in range(K):
         slots = (block.to(tl.int64) * K + part) * HEIGHT + tl.arange(0, HEIGHT)
-        live = (slots // K < n_tokens) & (block > 0)
+        live = (slots // K < n_tokens) & (slots >= K * HEIGHT)
         earlier = tl.load(totals + tl.load(experts + slots, live, 0) * n_blocks + block - 1, live, 0)
         tl.store(places + slots, tl.load(places + slots, live, 0) + earlier, live)
 
@@ -112,7 +112,7 @@ def lay_out(
     slots, columns = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
     real = slots < n_assignments
     sizes = (tl.load(filled + columns, columns < E, 0).to(tl.int32) + TILE - 1) // TILE * TILE
-    tl.store(ends + columns, tl.cumsum(sizes, 0), (columns < E) & (tl.program_id(0) == 0))
+    tl.store(ends + columns, tl.cumsum(sizes, 0), columns + tl.program_id(0) * E < E)
     expert = tl.load(experts + slots, real, 0).to(tl.int32)
     row = tl.sum(tl.where(columns[None, :] < expert[:, None], sizes[None, :], 0), 1) + tl.load(places + slots, real, 0)
     placed = real & (tl.load(kept + slots, real, 0) != 0)
