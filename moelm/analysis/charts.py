@@ -248,13 +248,18 @@ def _lines(
     keys = "x", "y", "series", "kind", "layer"
     values = [dict(zip(keys, (a, round(b, 4), *rest), strict=False)) for a, b, *rest in points if b is not None]
     legend = {"title": None} if len({value["series"] for value in values}) > 1 else None
-    horizontal: Spec = {"field": "x", "type": x_type, "title": x, "axis": {"labelAngle": 0, "labelOverlap": "greedy"}}
+    horizontal: Spec = {
+        "field": "x",
+        "type": x_type,
+        "title": x,
+        "axis": {"labelAngle": 0, "labelOverlap": "greedy", "tickCount": 5},
+    }
     return {
         "data": {"values": values},
         "height": 190,
-        "mark": {"type": "line", "point": {"size": 18}, "strokeWidth": 2},
+        "mark": {"type": "line", "point": {"size": 4 if y == "loss" else 18}, "strokeWidth": 2},
         "encoding": {
-            "x": horizontal | ({"scale": {"type": x_scale}} if x_type == "quantitative" else {}),
+            "x": horizontal | ({"scale": {"type": x_scale, "nice": False}} if x_type == "quantitative" else {}),
             "y": {
                 "field": "y",
                 "type": "quantitative",
