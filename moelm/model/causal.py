@@ -12,7 +12,7 @@ LONGEST = 512  # Beyond this, the probabilities take too much memory to keep.
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     length = q.shape[2]
-    if q.device.type == "cpu" and q.requires_grad and q.dtype == torch.float32 and 2 * BLOCK <= length <= LONGEST:
+    if q.device.type == "cpu" and q.requires_grad and q.dtype != torch.float16 and 2 * BLOCK <= length <= LONGEST:
         return _Blocked.apply(q, k, v)
     if q.is_cuda and (q.dtype == torch.float32 or torch.cuda.get_device_capability(q.device)[0] < 8):
         # Only the memory-efficient kernel serves these, and it takes no grouped queries.
@@ -46,15 +46,17 @@ class _Blocked(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         queries, keys, values, *kept = ctx.saved_tensors
         n_groups, rows = len(keys) // len(dy), kept[0].shape[1]
-        d_queries, d_keys, d_values = [], torch.zeros_like(keys), torch.zeros_like(values)
+        d_queries, d_keys, d_values = [], keys[:, :0], values[:, :0]
         for probs, block, d_block in zip(
             kept, queries.split(rows, 1), _by_position(dy, n_groups).split(rows, 1), strict=True
         ):
             end = probs.shape[2]
             d_scores = torch.ops.aten._softmax_backward_data(d_block @ values[:, :end].mT, probs, -1, probs.dtype)
             d_queries.append(d_scores @ keys[:, :end])
-            d_keys[:, :end] += d_scores.mT @ block
-            d_values[:, :end] += probs.mT @ d_block
+            # Not += on slices, of which the compiler makes a slow loop.
+            new_keys = (0, 0, 0, end - d_keys.shape[1])
+            d_keys = F.pad(d_keys, new_keys).baddbmm_(d_scores.mT, block)
+            d_values = F.pad(d_values, new_keys).baddbmm_(probs.mT, d_block)
         dq = _by_head(torch.cat(d_queries, 1) * dy.shape[3] ** -0.5, dy.shape)
         return dq, d_keys.unflatten(0, (-1, n_groups)), d_values.unflatten(0, (-1, n_groups))
 

@@ -53,7 +53,11 @@ def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         normaliser = logits.float().logsumexp(-1, keepdim=True)
         loss = normaliser - logits.float().where(hit, 0).sum(-1, keepdim=True)
         return loss.sum(), ((logits.float() - normaliser).exp() - hit.float()).to(logits.dtype)
-    probs = logits.softmax(-1, dtype=torch.float32)
-    chosen = probs.gather(-1, labels)
+    probs = logits.softmax(-1, dtype=torch.float32 if logits.dtype == torch.float16 else None)  # bf16 has the range.
     # A probability below fp32's range counts as a loss of 87; its gradient is exact all the same.
-    return -chosen.clamp(min=1e-38).log().sum(), probs.scatter_(-1, labels, chosen - 1).to(logits.dtype)
+    loss = -probs.gather(-1, labels).float().clamp(min=1e-38).log().sum()
+    # p - 1 would round to zero for a likely token, but the sum of the other probabilities does not.
+    hits = torch.arange(len(labels), device=labels.device), labels[:, 0]  # scatter_ would copy bf16 to fp32 and back.
+    probs[hits] = probs.new_zeros(())
+    probs[hits] = -probs.sum(-1)
+    return loss, probs.to(logits.dtype)

@@ -5,7 +5,7 @@ from moelm.bench.peer import mixtral
 from moelm.config import PRESETS, load_settings, measure
 from moelm.model import Transformer
 from moelm.model.causal import causal_attention
-from tests.helpers import random_model
+from tests.helpers import random_model, relative_error
 
 
 @pytest.mark.parametrize(
@@ -60,13 +60,15 @@ def test_prompts_of_1_7_and_33_tokens_give_the_same_logits_alone_batched_and_cac
 
 
 @pytest.mark.parametrize("length", [128, 200])
-def test_blocked_attention_and_its_gradients_equal_torch_s(length):
-    inputs = [torch.randn(2, length, heads, 8).transpose(1, 2).requires_grad_() for heads in (6, 2, 2)]
-    ours = causal_attention(*inputs)
-    theirs = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
-    dy = torch.randn_like(theirs)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)], ids=str)
+def test_blocked_attention_and_its_gradients_equal_torch_s(length, dtype, tolerance):
+    inputs = [torch.randn(2, length, heads, 8).to(dtype).transpose(1, 2).requires_grad_() for heads in (6, 2, 2)]
+    ours, exact = causal_attention(*inputs), [part.double() for part in inputs]
+    theirs = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True, enable_gqa=True)
+    dy = torch.randn_like(ours)
     assert "Blocked" in ours.grad_fn.name()
-    torch.testing.assert_close(*([y, *torch.autograd.grad(y, inputs, dy)] for y in (ours, theirs)))
+    found, wanted = ([y, *torch.autograd.grad(y, inputs, dy.to(y.dtype))] for y in (ours, theirs))
+    assert max(map(relative_error, found, wanted)) < tolerance
 
 
 @pytest.mark.parametrize(

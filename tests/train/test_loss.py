@@ -19,3 +19,13 @@ def test_the_chunked_loss_and_its_gradients_equal_torch_s(dtype, tolerance, comp
     expected = F.cross_entropy(hidden.double() @ head.double().T, targets)
     found, wanted = ([each, *torch.autograd.grad(3 * each, [hidden, head])] for each in (loss, expected))
     assert max(map(relative_error, found, wanted)) < tolerance
+
+
+def test_a_nearly_certain_token_keeps_its_gradient_in_bf16():
+    hidden, head = torch.ones(1, 1, dtype=torch.bfloat16), torch.tensor([[8.0], [0], [0]], requires_grad=True)
+    target = torch.tensor([0])
+    found, wanted = (
+        torch.autograd.grad(loss, head)[0]
+        for loss in (HeadCrossEntropy.apply(hidden, head, target), F.cross_entropy(head.double().T, target))
+    )
+    torch.testing.assert_close(found, wanted, rtol=1e-2, atol=0)
