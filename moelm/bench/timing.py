@@ -84,6 +84,8 @@ def race(bench: Bench, own: Contenders, peers: Contenders, n_tokens: int, flops_
         for number in range(bench.rounds):
             bench.announce(f"timing: round {number + 1} of {bench.rounds}")
             for name, (work, calls) in waiting.items():
+                if not on_gpu:  # The others' turns push its kernels out of the CPU library's cache.
+                    seconds(work, device, -(-calls // 2))
                 times.setdefault(name, []).append(seconds(work, device, calls))
         waiting.clear()
 
