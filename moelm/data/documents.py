@@ -1,6 +1,8 @@
 """Documents as text and as tokens."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from heapq import heappop, heappush
 from random import Random
 from typing import NamedTuple, TypeVar
@@ -27,10 +29,32 @@ class Tokenized(NamedTuple):
 
 
 def tokenize(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Tokenized]:
-    """Encodes in batches, which the library spreads over the cores. Even a short document costs it some memory."""
-    for batch in grouped(documents, lambda document: len(document.text) + 100, ENCODE_BATCH):
-        for (text, domain), ids in zip(batch, tokenizer.encode_batch([text for text, _ in batch]), strict=True):
-            yield Tokenized(np.array(ids, np.uint32), len(text.encode()), domain)
+    """Encodes in batches, which the library spreads over the cores."""
+    for batch in _batches(documents):
+        yield from _encoded(batch, tokenizer)
+
+
+def tokenize_ahead(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Tokenized]:
+    """The same, with the library at work on later batches while Python handles one. Nothing else may encode."""
+    with ThreadPoolExecutor(2) as pool:
+        pending = deque[Future[list[Tokenized]]]()
+        for batch in _batches(documents):
+            pending.append(pool.submit(_encoded, batch, tokenizer))
+            # Two batches with very long documents would need too much memory together.
+            while len(pending) > 2 * (len(batch[-1].text) <= ENCODE_BATCH):
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()
+
+
+def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    """Even a short document costs the library some memory."""
+    return grouped(documents, lambda document: len(document.text) + 100, ENCODE_BATCH)
+
+
+def _encoded(batch: list[Document], tokenizer: Tokenizer) -> list[Tokenized]:
+    pairs = zip(batch, tokenizer.encode_batch([text for text, _ in batch]), strict=True)
+    return [Tokenized(np.array(ids, np.uint32), len(text.encode()), domain) for (text, domain), ids in pairs]
 
 
 def grouped(items: Iterable[Item], size: Callable[[Item], int], full: int) -> Iterator[list[Item]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
-from moelm.data.documents import Document, cut, tokenize
+from moelm.data.documents import Document, cut, tokenize_ahead
 from moelm.data.sources import Reader
 from moelm.data.split import Split, lot
 from moelm.data.store import TokenData, write_tokens
@@ -42,7 +42,7 @@ def prepare(
             tokenizer = Tokenizer.train(sample, vocab_size or default_vocab_size(spool.n_bytes))
         documents, again = tee(spool.read("tokenizing"))
         sides = ("val" if split.holds_out(lot(text)) else "train" for text, _ in again)
-        pairs = zip(sides, tokenize(documents, tokenizer), strict=True)
+        pairs = zip(sides, tokenize_ahead(documents, tokenizer), strict=True)
         notes = {"sources": reader.sources, "documents_read": spool.n_documents, "skipped": dict(reader.skipped)}
         write_tokens(folder, tokenizer, pairs, list(spool.domains), reading=reader.digest(), **notes)
     return TokenData(out)

@@ -109,3 +109,10 @@ def test_damaged_or_newer_data_is_refused(data, tmp_path, file, content, cause):
     (folder / file).write_text(content)
     with pytest.raises(MoelmError, match=cause):
         TokenData(folder)
+
+
+def test_tokenizing_ahead_keeps_the_order_around_long_documents(data, monkeypatch):
+    monkeypatch.setattr(documents, "ENCODE_BATCH", 500)
+    texts = [f"{number} and " * (200 if number % 37 == 0 else 3) for number in range(100)]
+    found = documents.tokenize_ahead((documents.Document(text, "any") for text in texts), data.tokenizer)
+    assert [data.tokenizer.decode(each.ids.tolist()) for each in found] == texts
