@@ -84,7 +84,7 @@ def _load(analysis: Analysis) -> Iterator[Chart]:
     which = f" The {len(domains)} largest domains are shown." * (len(domains) < len(analysis.counts.by_domain))
     yield Chart(
         "domains", "Domain by expert",
-        f"The share of a domain's tokens that use the expert. Chance is {K / E:.0%}.{which}",
+        f"The share of a domain's tokens that use the expert. Chance is {100 * K / E:.3g}%.{which}",
         _heat(rows, "expert", "domain", "share of tokens", len(domains), centre=K / E, form=".0%"),
     )  # fmt: skip
     if analysis.ablation_tokens:
@@ -94,7 +94,7 @@ def _load(analysis: Analysis) -> Iterator[Chart]:
             "ablation", "The cost of switching an expert off",
             f"The rise in loss on {analysis.ablation_tokens:,} sampled tokens. As a control, routing one whole "
             f"layer at random costs from {min(controls):.3f} to {max(controls):.3f}.",
-            _heat(rows, "expert", "layer", "nats per token", L, form=".3f"),
+            _heat(rows, "expert", "layer", "nats per token", L, centre=0, form=".3f"),
         )  # fmt: skip
 
 
@@ -148,13 +148,13 @@ def _pairs(analysis: Analysis) -> Iterator[Chart]:
         chance = layers[0]["coactivation_chance"]
         yield Chart(
             "coactivation", "Co-activation",
-            f"The share of a row's tokens that also use the column. Chance is {chance:.0%}.{which}",
+            f"The share of a row's tokens that also use the column. Chance is {100 * chance:.3g}%.{which}",
             _heat(rows("coactivation", 0), "with expert", "expert", "share of tokens", len(busiest[0]), form=".0%"),
         )  # fmt: skip
     if L > 1:
         yield Chart(
             "flow", "Flow to the next layer",
-            f"Where an expert's tokens go next, by first choice. Chance is {1 / E:.0%} at even load. "
+            f"Where an expert's tokens go next, by first choice. Chance is {100 / E:.3g}% at even load. "
             f"The last layer has none.{which}",
             _heat(rows("flow", 1), "next expert", "expert", "share of tokens", len(busiest[0]), form=".0%"),
         )  # fmt: skip
@@ -213,11 +213,16 @@ def _heat(
         [] if "column" in rows[0] else [{"calculate": str(columns or "sequence(length(datum.value))"), "as": "column"}]
     )
     axis = {"labelOverlap": "greedy", "labelSeparation": 6, "ticks": False, "labelAngle": 0, "labelLimit": 110}
+    x_axis = axis
+    if "column" in rows[0] and n_rows == MOST_PAIRED:  # A choice of experts: a missing label could not be guessed.
+        axis = axis | {"labelOverlap": False, "labelFontSize": 9}
+        x_axis = axis | {"labelAngle": -90}
     top = max(max(row["value"]) for row in rows)
     scale: Spec = {"scheme": "blues", "zero": True}
     if centre is not None:  # Orange and purple, which colour-blind readers tell apart, with white at chance.
+        top = max(2 * centre, top, 1e-3)
         scale = {
-            "domain": [0, centre, max(2 * centre, top)],
+            "domain": [0 if centre else -top, centre, top],
             "range": ["#5e3c99", "#f7f7f7", "#e66101"],
             "interpolate": "rgb",
         }
@@ -228,7 +233,7 @@ def _heat(
         "height": min(320, max(190, 22 * n_rows)),
         "mark": "rect",
         "encoding": {
-            "x": {"field": "column", "type": "ordinal", "title": x, "axis": axis},
+            "x": {"field": "column", "type": "ordinal", "title": x, "axis": x_axis},
             "y": {"field": "row", "type": "ordinal", "title": y, "axis": axis},
             "color": value | {"scale": scale, "legend": {"format": form}},
             "tooltip": [{"field": "row", "title": y}, {"field": "column", "title": x}, value | {"format": form}],
@@ -257,7 +262,7 @@ def _lines(
     return {
         "data": {"values": values},
         "height": 190,
-        "mark": {"type": "line", "point": {"size": 4 if y == "loss" else 18}, "strokeWidth": 2},
+        "mark": {"type": "line", "point": {"size": {"expr": "datum.series == 'training' ? 4 : 30"}}, "strokeWidth": 2},
         "encoding": {
             "x": horizontal | ({"scale": {"type": x_scale, "nice": False}} if x_type == "quantitative" else {}),
             "y": {

@@ -50,7 +50,7 @@ def quickstart(
     analyze(out, text=text, device=device, dtype=dtype)
     tokens, report = str(out / PREPARED) if (out / PREPARED).exists() else data, out / "report.html"
     held_out = [tokens] if TokenData(Path(tokens)).n_tokens("val") else []
-    analysis = lm.analyze(*held_out, text=text, max_bytes=150_000)
+    analysis = lm.analyze(*held_out, text=text, max_bytes=600_000)
     analysis.ablate(2048)
     analysis.saturate()
     analysis.save_html(report)
