@@ -80,7 +80,7 @@ def test_the_top_id_survives(tmp_path, size):
 
 
 def test_memory_does_not_grow_with_the_corpus(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "ENCODE_BATCH", 20_000)
+    monkeypatch.setattr(documents, "ENCODE_BATCH", 2000)  # How many batches are in memory is up to the threads.
     peaks = []
     for n_documents in (2000, 10_000):
         reader = Reader([write_corpus(tmp_path / f"{n_documents}.jsonl", n_documents)], encoding="utf-8")
