@@ -41,7 +41,8 @@ def tokenize_ahead(documents: Iterable[Document], tokenizer: Tokenizer) -> Itera
         for batch in _batches(documents):
             pending.append(pool.submit(_encoded, batch, tokenizer))
             # Two batches with very long documents would need too much memory together.
-            while len(pending) > 2 * (len(batch[-1].text) <= ENCODE_BATCH):
+            ahead = 0 if len(batch[-1].text) > ENCODE_BATCH else 2
+            while len(pending) > ahead:
                 yield from pending.popleft().result()
         for future in pending:
             yield from future.result()
