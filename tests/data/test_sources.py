@@ -178,7 +178,7 @@ def test_text_fields_are_joined_or_found(tmp_path):
         ("a.csv", "id,text\n1,hello, world\n", "a.csv, line 2: 3 cells"),
         ("a.json", '[{"text": "a"}, {"te', "cannot read.*a.json"),
         ("a.json", '{"test": [{"text": "a"}], "train": [{"text": "b"}]}', r"several lists of records \(test, train\)"),
-        ("a.txt.gz", gzip.compress(b"some text")[:-9], "cannot read.*a.txt.gz"),
+        ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-9], "cannot read.*a.txt.gz"),
         ("a.parquet", "not parquet", "cannot read.*a.parquet"),
         ("a.bin", bytes(range(32)) * 9, "not a text file"),
     ],
