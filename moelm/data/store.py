@@ -57,8 +57,11 @@ class TokenData:
 
     def documents(self, split: str, max_tokens: int | None = None) -> Iterator[Tokenized]:
         """A split's documents, or an even sample of them that has about `max_tokens` tokens."""
-        tokens, index = self._tokens[split], self._index[split]
-        stride = -(-len(tokens) // max_tokens) if max_tokens else 1
+        tokens, index, stride = self._tokens[split], self._index[split], 1
+        if max_tokens:
+            # Among documents of uneven length, the stride that fits on average may meet only short ones.
+            strides = range(min(-(-len(tokens) // max_tokens), len(index)), 1, -1)
+            stride = next((each for each in strides if index["tokens"][::each].sum() >= max_tokens / 2), 1)
         ends = np.cumsum(index["tokens"], dtype=np.int64)
         for end, (n_tokens, n_bytes, domain) in zip(ends[::stride], index[::stride], strict=True):
             yield Tokenized(tokens[end - n_tokens + 1 : end], int(n_bytes), self.manifest["domains"][domain])

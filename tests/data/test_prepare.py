@@ -11,7 +11,7 @@ from moelm import MoelmError
 from moelm.data import documents
 from moelm.data.prepare import prepare
 from moelm.data.sources import Reader
-from moelm.data.store import TokenData
+from moelm.data.store import TokenData, write_tokens
 from moelm.data.tokenizer import Tokenizer
 from tests.helpers import write_corpus
 
@@ -116,3 +116,14 @@ def test_tokenizing_ahead_keeps_the_order_around_long_documents(data, monkeypatc
     texts = [f"{number} and " * (200 if number % 37 == 0 else 3) for number in range(100)]
     found = documents.tokenize_ahead((documents.Document(text, "any") for text in texts), data.tokenizer)
     assert [data.tokenizer.decode(each.ids.tolist()) for each in found] == texts
+
+
+def test_a_sample_of_uneven_documents_is_not_far_too_small(tmp_path, data):
+    lengths = [500 if number % 4 == 3 else 5 for number in range(40)]
+    write_tokens(
+        tmp_path, data.tokenizer, (("val", documents.Tokenized(np.ones(n), n, "a")) for n in lengths), domains=["a"]
+    )
+    for asked in (10, 300, 700, 1300, 2600, 5000):
+        found = sum(len(ids) + 1 for ids, _, _ in TokenData(tmp_path).documents("val", asked))
+        assert asked / 2 <= found <= max(2 * asked, 1100)
+    assert not list(TokenData(tmp_path).documents("train", 10))
