@@ -1,15 +1,10 @@
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from moelm.cli.options import SOURCE_HELP, AsJson, Encoding, MaxBytes, TextFields
 from moelm.cli.output import print_json, print_table, printable, progress_bar, say
-from moelm.errors import MoelmError
-
-if TYPE_CHECKING:
-    from moelm.data.tokenizer import Tokenizer
 
 
 def prepare(
@@ -25,11 +20,12 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Turn text into tokens for training, with a held-out split."""
+    from moelm.convert import open_tokenizer
     from moelm.data.prepare import prepare
     from moelm.data.sources import Reader
 
     reader = Reader(sources, text_fields or (), encoding, max_bytes)
-    existing = _tokenizer(tokenizer) if tokenizer else None
+    existing = open_tokenizer(tokenizer) if tokenizer else None
     with progress_bar() as progress:
         data = prepare(reader, out, vocab_size, existing, progress)
     manifest, splits = data.manifest, data.manifest["splits"]
@@ -46,14 +42,3 @@ def prepare(
     rows = [(name, *(f"{number:,}" for number in counts.values())) for name, counts in splits.items()]
     print_table(["split", *splits["train"]], rows)
     print(printable(f"Wrote {out}, with a vocabulary of {data.tokenizer.size:,}."))
-
-
-def _tokenizer(source: str) -> "Tokenizer":
-    """That of a model which moelm can run, with its conventions; or else any tokenizer."""
-    from moelm.convert import open_checkpoint
-    from moelm.data.tokenizer import Tokenizer
-
-    with suppress(MoelmError):
-        if Path(source).is_dir():
-            return open_checkpoint(source).tokenizer()
-    return Tokenizer.load(source)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+TOKENIZER_FILES = ["*config.json", "tokenizer.json"]
 # Keys that change what a model computes, with the only value that we implement. Absent or null is as good.
 ONLY: dict[str, Any] = {
     **{"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "clip_qkv": None, "quantization_config": None},
@@ -33,7 +35,7 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
     path = Path(source)
     if _is_hub_name(path):
         read_settings(path)  # What we cannot run is refused before the download.
-        files = ["*config.json", "tokenizer.json", INDEX, "model*.safetensors"]
+        files = [*TOKENIZER_FILES, INDEX, "model*.safetensors"]
         return HFCheckpoint(download(path.as_posix(), files), path.as_posix())
     if (path / CONFIG).is_file() and "model_type" in _read(path / CONFIG):
         return HFCheckpoint(path, path.resolve().name)
@@ -49,6 +51,18 @@ def read_settings(source: str | Path) -> Settings:
     except MoelmError as error:
         raise MoelmError(f"no such checkpoint: {source}; as a name on the hub, {error}") from error
     return _settings(_read(folder / CONFIG))
+
+
+def open_tokenizer(source: str) -> Tokenizer:
+    """That of a model which moelm can run, with its conventions and no download of its weights; or else any."""
+    path = Path(source)
+    with suppress(MoelmError):
+        if path.is_dir():
+            return open_checkpoint(path).tokenizer()
+        if _is_hub_name(path) and path.suffix != ".json":
+            read_settings(path)
+            return _read_tokenizer(download(path.as_posix(), TOKENIZER_FILES))
+    return Tokenizer.load(source)
 
 
 def _is_hub_name(path: Path) -> bool:
@@ -99,27 +113,31 @@ class HFCheckpoint(Checkpoint):
         return (torch.cat(parts) if parts[1:] else parts[0]).view(shape)
 
     def _tokenizer(self) -> Tokenizer:
-        backend = read_backend(self.folder)
-        options, generation = (
-            _read(path) if path.exists() else {}
-            for path in (self.folder / "tokenizer_config.json", self.folder / "generation_config.json")
-        )
+        return _read_tokenizer(self.folder)
 
-        def named(key: str) -> list[int]:
-            token = options.get(key) or ""
-            number = backend.token_to_id(token["content"] if isinstance(token, dict) else token)
-            return [] if number is None else [number]
 
-        marked = backend.encode("a")
-        opening = marked.ids[: marked.sequence_ids.index(0)] if 0 in marked.sequence_ids else []
-        if options.get("add_bos_token") is not None:
-            opening = (named("bos_token") or opening) * options["add_bos_token"]
-        listed = [source.get("eos_token_id") for source in (self._config, generation)]
-        ends = [end for each in listed for end in (each if isinstance(each, list) else [each]) if end is not None]
-        ends = [end for end in dict.fromkeys(named("eos_token") + ends) if backend.id_to_token(end) is not None]
-        if not ends:
-            raise MoelmError(f"{self.folder} names no end-of-text token: its config lacks eos_token_id")
-        return Tokenizer(backend, Marks(opening, ends, not options.get("split_special_tokens")))
+def _read_tokenizer(folder: Path) -> Tokenizer:
+    backend = read_backend(folder)
+    config, options, generation = (
+        _read(path) if path.exists() else {}
+        for path in (folder / CONFIG, folder / "tokenizer_config.json", folder / "generation_config.json")
+    )
+
+    def named(key: str) -> list[int]:
+        token = options.get(key) or ""
+        number = backend.token_to_id(token["content"] if isinstance(token, dict) else token)
+        return [] if number is None else [number]
+
+    marked = backend.encode("a")
+    opening = marked.ids[: marked.sequence_ids.index(0)] if 0 in marked.sequence_ids else []
+    if options.get("add_bos_token") is not None:
+        opening = (named("bos_token") or opening) * options["add_bos_token"]
+    listed = [source.get("eos_token_id") for source in (config, generation)]
+    ends = [end for each in listed for end in (each if isinstance(each, list) else [each]) if end is not None]
+    ends = [end for end in dict.fromkeys(named("eos_token") + ends) if backend.id_to_token(end) is not None]
+    if not ends:
+        raise MoelmError(f"{folder} names no end-of-text token: its config lacks eos_token_id")
+    return Tokenizer(backend, Marks(opening, ends, not options.get("split_special_tokens")))
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import moelm
 from moelm import MoelmError
 from moelm.checkpoint import Checkpoint, save_checkpoint
-from moelm.convert import open_checkpoint
+from moelm.convert import from_hf, open_checkpoint, open_tokenizer
 from moelm.convert.to_hf import export_hf
 from tests.helpers import same_tensors, stored_model
 
@@ -207,3 +207,17 @@ def test_an_outside_tokenizer_keeps_its_conventions(folder, tmp_path):
     backend.save(str(folder / "tokenizer.json"))
     open_checkpoint(folder).tokenizer().save(tmp_path)
     assert type(lm.tokenizer).load(tmp_path).marks == ([1], [0, 7], True)
+
+
+def test_a_tokenizer_by_hub_name_has_the_conventions_of_its_folder(folder, tmp_path, monkeypatch):
+    def download(name, patterns):
+        for pattern in patterns:
+            for file in folder.glob(pattern):
+                shutil.copy(file, cache)
+        return cache
+
+    (cache := tmp_path / "cache").mkdir()
+    monkeypatch.setattr(from_hf, "download", download)
+    edit(folder / "generation_config.json", eos_token_id=[0, 7])
+    assert open_tokenizer("owner/name").marks == open_tokenizer(str(folder)).marks == ([], [0, 7], True)
+    assert not list(cache.glob("*.safetensors"))
