@@ -137,26 +137,28 @@ def _pairs(analysis: Analysis) -> Iterator[Chart]:
     busiest = [np.sort(np.argsort(figures["load"])[-MOST_PAIRED:]).tolist() for figures in layers]
     which = f" The {MOST_PAIRED} busiest experts are shown." * (E > MOST_PAIRED)
 
-    def rows(key: str, step: int) -> list[Spec]:
-        return [
+    def heat(key: str, x: str, step: int) -> Spec:
+        rows = [
             _row(expert, np.array(layers[n][key][expert])[busiest[n + step]], layer=n, column=busiest[n + step])
             for n in range(L - step)
             for expert in busiest[n]
         ]
+        # Among a choice of experts, a missing label could not be guessed.
+        return _heat(rows, x, "expert", "share of tokens", len(busiest[0]), form=".0%", every_label=E > MOST_PAIRED)
 
     if K > 1:
         chance = layers[0]["coactivation_chance"]
         yield Chart(
             "coactivation", "Co-activation",
             f"The share of a row's tokens that also use the column. Chance is {100 * chance:.3g}%.{which}",
-            _heat(rows("coactivation", 0), "with expert", "expert", "share of tokens", len(busiest[0]), form=".0%"),
+            heat("coactivation", "with expert", 0),
         )  # fmt: skip
     if L > 1:
         yield Chart(
             "flow", "Flow to the next layer",
             f"Where an expert's tokens go next, by first choice. Chance is {100 / E:.3g}% at even load. "
             f"The last layer has none.{which}",
-            _heat(rows("flow", 1), "next expert", "expert", "share of tokens", len(busiest[0]), form=".0%"),
+            heat("flow", "next expert", 1),
         )  # fmt: skip
 
 
@@ -166,9 +168,8 @@ def _training(analysis: Analysis) -> Iterator[Chart]:
         log = log[len(log) // 50 :]  # The first steps' losses would flatten all the others.
         training = [(record["step"], record["loss"], "training", "measured") for record in log[:: -(-len(log) // 400)]]
         held = [(r["step"], r["val_loss"], "held out", "measured") for r in log if "val_loss" in r][-400:]
-        yield Chart(
-            "loss", "Loss over training", "In nats per token.", _lines(training + held, "step", "loss", form="~g")
-        )
+        losses = _lines(training + held, "step", "loss", form="~g", dense="training")
+        yield Chart("loss", "Loss over training", "In nats per token.", losses)
         shown = log[:: -(-len(log) // max(2, min(MOST_STEPS, MOST_CELLS // (L * E))))]
         rows = [
             _row(expert, np.array(loads) * E, layer=layer)
@@ -208,13 +209,14 @@ def _heat(
     centre: float | None = None,
     form: str = ".2f",
     columns: list[int] | None = None,
+    every_label: bool = False,
 ) -> Spec:
     numbered = (
         [] if "column" in rows[0] else [{"calculate": str(columns or "sequence(length(datum.value))"), "as": "column"}]
     )
     axis = {"labelOverlap": "greedy", "labelSeparation": 6, "ticks": False, "labelAngle": 0, "labelLimit": 110}
     x_axis = axis
-    if "column" in rows[0] and n_rows == MOST_PAIRED:  # A choice of experts: a missing label could not be guessed.
+    if every_label:
         axis = axis | {"labelOverlap": False, "labelFontSize": 9}
         x_axis = axis | {"labelAngle": -90}
     top = max(max(row["value"]) for row in rows)
@@ -248,8 +250,12 @@ def _lines(
     form: str = ".0%",
     x_type: str = "quantitative",
     x_scale: str = "linear",
+    dense: str = "",
 ) -> Spec:
-    """Each point is x, y, its series, whether it is measured or chance, and perhaps its layer."""
+    """Each point is x, y, its series, whether it is measured or chance, and perhaps its layer.
+
+    The series named by `dense` gets small dots.
+    """
     keys = "x", "y", "series", "kind", "layer"
     values = [dict(zip(keys, (a, round(b, 4), *rest), strict=False)) for a, b, *rest in points if b is not None]
     legend = {"title": None} if len({value["series"] for value in values}) > 1 else None
@@ -262,7 +268,7 @@ def _lines(
     return {
         "data": {"values": values},
         "height": 190,
-        "mark": {"type": "line", "point": {"size": {"expr": "datum.series == 'training' ? 4 : 30"}}, "strokeWidth": 2},
+        "mark": {"type": "line", "point": {"size": {"expr": f"datum.series == '{dense}' ? 4 : 30"}}, "strokeWidth": 2},
         "encoding": {
             "x": horizontal | ({"scale": {"type": x_scale, "nice": False}} if x_type == "quantitative" else {}),
             "y": {
