@@ -172,6 +172,8 @@ def test_a_model_goes_out_comes_back_changes_and_trains_on(cli, run, corpus):
     assert "own text" in cli("experts", "grow", "back", "grown", "--experts=8", "--tokens=512")
     pruned = cli("experts", "prune", "grown", "pruned", "--experts=3", "--data", corpus, "--tokens=512", "--json")
     assert 0 < abs(pruned["loss_after"] - pruned["loss_before"]) < 0.2  # So small a model may even gain.
+    gutted = cli("experts", "prune", run, "gutted", "--experts=1", "--data", corpus, "--tokens=512", "--json")
+    assert gutted["loss_after"] > gutted["loss_before"] + 0.01
     words = ("--init=pruned", "--data", corpus, "--out=r", *SMALL[4:], "train.steps=20", "--tensorboard", "--json")
     trained = cli("train", "nano", *words)
     assert (len(trained["load"][0]), trained["val_loss"] < 1.2) == (3, True)
