@@ -1,4 +1,4 @@
-"""Running a model over whole documents: loss and bits per byte, and what switching off an expert costs."""
+"""Running a model over whole documents: its loss and bits per byte, as it is or steered."""
 
 import math
 from collections import defaultdict
@@ -16,14 +16,17 @@ from moelm.data.windows import windows
 from moelm.errors import MoelmError
 from moelm.model import Transformer
 from moelm.moe import Routing, Steer
-from moelm.moe.steering import at_random, pinned
-from moelm.progress import Progress, counted, quiet
+from moelm.moe.steering import pinned
 
 GROUP_TOKENS = 1 << 17  # Enough for windows of like length to meet, few enough to keep memory flat.
 
 Steering = Mapping[int, Steer] | None
 Measure = Callable[[Tensor, list[Routing], Tensor], Sequence[Tensor]]
 """From a batch's hidden states [T, D], routings and targets [T] to tensors with a row per token."""
+
+
+def batch_tokens(model: Transformer) -> int:
+    return 2048 if model.device.type == "cpu" else 16384
 
 
 def scan(
@@ -37,10 +40,9 @@ def scan(
 
     Nothing is dropped, and a document longer than the context is read in consecutive windows.
     """
-    batch_tokens = 2048 if model.device.type == "cpu" else 16384
     for group in grouped(documents, lambda document: len(document.ids) + 1, GROUP_TOKENS):
         parts: list[dict[int, list[Tensor]]] = [{} for _ in group]
-        for batch in windows(group, tokenizer, model.settings.context, batch_tokens):
+        for batch in windows(group, tokenizer, model.settings.context, batch_tokens(model)):
             inputs, targets, mask = (torch.from_numpy(array).to(model.device) for array in batch[:3])
             with torch.no_grad():
                 hidden, routings = model.hidden_states(inputs, mask, steering=steering)
@@ -106,28 +108,6 @@ def steering_for(
             raise MoelmError(
                 f"layer {layer} chooses {moe.top_k} of {moe.n_experts} experts: too many are disabled or forced"
             )
-        steering[layer] = pinned(moe.n_experts, off, on, model.device)
+        masks = ([each in some for each in range(moe.n_experts)] for some in (off, on))
+        steering[layer] = pinned(*(torch.tensor(mask, device=model.device) for mask in masks))
     return steering
-
-
-def ablation(
-    model: Transformer, documents: Sequence[Tokenized], tokenizer: Tokenizer, progress: Progress = quiet
-) -> list[dict[str, Any]]:
-    """Per layer, the rise in loss with each of the `experts` switched off, and with `random` routing in that layer.
-
-    Each rise is a `loss` and the same for the `domains`.
-    """
-    base, n_layers, n_experts = evaluate(model, documents, tokenizer), len(model.blocks), model.settings.moe.n_experts
-
-    def rise(layer: int, expert: int) -> dict[str, Any]:
-        control = {layer: at_random(torch.Generator(model.device).manual_seed(layer))}
-        found = evaluate(model, documents, tokenizer, control if expert < 0 else steering_for(model, [(layer, expert)]))
-        domains = {name: found["domains"][name]["loss"] - before["loss"] for name, before in base["domains"].items()}
-        return {"loss": found["loss"] - base["loss"], "domains": domains}
-
-    trials = [(layer, expert) for layer in range(n_layers) for expert in range(-1, n_experts)]
-    rises = {trial: rise(*trial) for trial in counted(trials, "switching off experts", progress)}
-    return [
-        {"random": rises[layer, -1], "experts": [rises[layer, expert] for expert in range(n_experts)]}
-        for layer in range(n_layers)
-    ]

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moelm.ablation import ablation
 from moelm.config import Settings, override
 from moelm.data.documents import Tokenized
 from moelm.data.tokenizer import Tokenizer
 from moelm.errors import MoelmError
-from moelm.evaluate import ablation, evaluate
+from moelm.evaluate import evaluate
 from moelm.model import Transformer
 from moelm.progress import Progress, quiet
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moelm.ablation import ablation
 from moelm.analysis.health import health
 from moelm.analysis.sample import Sample
 from moelm.analysis.statistics import RoutingStatistics
@@ -19,7 +20,6 @@ from moelm.config import measure
 from moelm.data.documents import grouped
 from moelm.data.tokenizer import Tokenizer
 from moelm.errors import MoelmError
-from moelm.evaluate import ablation
 from moelm.model import Transformer
 from moelm.progress import Progress, counted, quiet
 

@@ -82,18 +82,21 @@ class Transformer(nn.Module):
         cache: Sequence[KVCache] | None = None,
         start: Tensor | None = None,
         steering: Mapping[int, Steer] | None = None,
+        entering: tuple[int, Tensor] | None = None,
     ) -> tuple[Tensor, list[Routing]]:
         """What the head reads, [B, S, D], and each layer's routing.
 
         `mask` [B, S] is false on padding, which must follow a row's real tokens. With a cache, row b's tokens stand
         from position start[b] on, see the earlier ones there, and are written to it. `steering` is keyed by layer.
+        `entering` is a layer and its input, kept from an earlier pass; the layers below it are left out.
         """
         indices = torch.arange(tokens.shape[1], device=tokens.device)[None]
         positions = Positions.at(
             indices if start is None else start[:, None] + indices, self.settings.model, start is None
         )
-        x, routings = self.embedding(tokens), []
-        for layer, block in enumerate(self.blocks):
+        (first, x), routings = entering or (0, self.embedding(tokens)), []
+        for layer in range(first, len(self.blocks)):
+            block = self.blocks[layer]
             if self.training and self.settings.train.recompute:
                 noisy = self.settings.moe.noise > 0
                 block = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=noisy)  # type: ignore[assignment]

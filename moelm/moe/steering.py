@@ -1,6 +1,6 @@
 """Interventions in a router's choice, for finding out what its experts do."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,13 +10,15 @@ Steer = Callable[[Tensor], tuple[Tensor, Tensor]]
 DECISIVE = 1000.0  # A bias that outweighs any probability.
 
 
-def pinned(n_experts: int, disabled: Collection[int], forced: Collection[int], device: torch.device) -> Steer:
-    """A disabled expert is as if pruned. A forced one is always chosen, with the score of the token's best."""
-    off, on = (torch.tensor([each in some for each in range(n_experts)], device=device) for some in (disabled, forced))
+def pinned(disabled: Tensor, forced: Tensor) -> Steer:
+    """A disabled expert is as if pruned. A forced one is always chosen, with the score of the token's best.
+
+    Each is a mask, [E] or [T, E].
+    """
 
     def steer(scores: Tensor) -> tuple[Tensor, Tensor]:
-        scores = scores.masked_fill(off, -torch.inf)
-        return scores.amax(-1, keepdim=True).where(on, scores), DECISIVE * on
+        scores = scores.masked_fill(disabled, -torch.inf)
+        return scores.amax(-1, keepdim=True).where(forced, scores), DECISIVE * forced
 
     return steer
 
