@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from xml.etree import ElementTree
 
@@ -71,7 +72,8 @@ def test_the_page_answers_clicks_and_shows_markup_as_text(visit, analysis):
     assert page.locator("#path .share").all_inner_texts() == [f"{expert} · {weight:.0%}" for expert, weight in pairs]
 
     page.locator("#legend button").nth(2).click()
-    assert f"{analysis.layers[0]['ablation']['experts'][2]['loss']:.2f}"[:4] in page.inner_text("#expert")
+    cost = float(re.search(r"it costs (\S+) nats", page.inner_text("#expert"))[1])
+    assert cost == pytest.approx(analysis.layers[0]["ablation"]["experts"][2]["loss"], abs=1e-3)
     assert "Expert 2 in layer 0" in page.inner_text("#expert")
     assert page.locator("#expert mark").count() == 10
     assert set(page.locator(".token:not(.faded)").evaluate_all("all => all.map(each => each.dataset.expert)")) == {"2"}

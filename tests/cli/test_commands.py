@@ -8,6 +8,8 @@ import pytest
 
 import moelm
 from moelm.cli import main
+from moelm.data.documents import passages
+from moelm.evaluate import evaluate
 from moelm.moe import portable
 from tests.helpers import SMALL
 
@@ -171,9 +173,12 @@ def test_a_model_goes_out_comes_back_changes_and_trains_on(cli, run, corpus):
     assert cli("eval", "back", corpus, "--disable-expert=0:1", "--json")["loss"] != loss
     assert "own text" in cli("experts", "grow", "back", "grown", "--experts=8", "--tokens=512")
     pruned = cli("experts", "prune", "grown", "pruned", "--experts=3", "--data", corpus, "--tokens=512", "--json")
-    assert 0 < abs(pruned["loss_after"] - pruned["loss_before"]) < 0.2  # So small a model may even gain.
-    gutted = cli("experts", "prune", run, "gutted", "--experts=1", "--data", corpus, "--tokens=512", "--json")
-    assert gutted["loss_after"] > gutted["loss_before"] + 0.01
+    # So small a model may gain by pruning or lose, so each figure is compared with its own checkpoint's loss.
+    for name, key in (("grown", "loss_before"), ("pruned", "loss_after")):
+        lm = moelm.load(name, "cpu")
+        sample = passages(lm.documents([corpus]), 512, lm.settings.train.seq_len)
+        assert pruned[key] == pytest.approx(evaluate(lm.model, sample, lm.tokenizer)["loss"], abs=1e-5)
+    assert pruned["loss_before"] != pruned["loss_after"]
     words = ("--init=pruned", "--data", corpus, "--out=r", *SMALL[4:], "train.steps=20", "--tensorboard", "--json")
     trained = cli("train", "nano", *words)
     assert (len(trained["load"][0]), trained["val_loss"] < 1.2) == (3, True)
