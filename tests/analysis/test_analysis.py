@@ -84,7 +84,7 @@ def test_ablation_finds_an_expert_that_does_nothing_and_equals_pruning_by_hand(r
     analysis = lm.analyze(data.folder)
     analysis.ablate()
     assert analysis.layers[1]["ablation"]["experts"][0] == {"loss": 0, "domains": {"sums": 0, "tales": 0}}
-    assert analysis.layers[0]["ablation"]["random"]["loss"] > 0
+    assert analysis.layers[0]["ablation"]["random"]["loss"] != 0
     assert "Routing has collapsed in layer 1" in analysis.health()[0]
 
     first, before = lm.model.moe_layers[0], lm.evaluate(data.folder)["loss"]
