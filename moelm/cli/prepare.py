@@ -20,12 +20,15 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Turn text into tokens for training, with a held-out split."""
-    from moelm.convert import open_tokenizer
     from moelm.data.prepare import prepare
     from moelm.data.sources import Reader
 
     reader = Reader(sources, text_fields or (), encoding, max_bytes)
-    existing = open_tokenizer(tokenizer) if tokenizer else None
+    existing = None
+    if tokenizer:
+        from moelm.convert import open_tokenizer  # Slow to import.
+
+        existing = open_tokenizer(tokenizer)
     with progress_bar() as progress:
         data = prepare(reader, out, vocab_size, existing, progress)
     manifest, splits = data.manifest, data.manifest["splits"]
