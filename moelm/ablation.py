@@ -14,7 +14,7 @@ from torch import Tensor
 from moelm.data.documents import Tokenized
 from moelm.data.tokenizer import Tokenizer
 from moelm.data.windows import Windows, windows
-from moelm.evaluate import batch_tokens, token_losses
+from moelm.evaluate import batch_tokens, recorded, token_losses
 from moelm.model import Transformer
 from moelm.moe import Steer
 from moelm.moe.steering import at_random, pinned
@@ -65,17 +65,12 @@ def _rises(model: Transformer, batch: Windows, controls: Sequence[Steer]) -> Ite
         losses = token_losses(model, hidden.flatten(0, 1), targets[rows].flatten()).view(-1, width)
         return losses.where(mask[rows], 0).cpu().double().sum(1).view(copies, n_rows)
 
-    # The plain pass has the trials' shape, and so their rounding: an idle expert costs nothing, in 16 bits too.
-    entered: list[Tensor] = []
-    hooks = [block.register_forward_pre_hook(lambda _, args: entered.append(args[0])) for block in model.blocks]
-    try:
+    # The plain pass has the trials' shape, so that the two round as nearly alike as they can.
+    with recorded(model.blocks, lambda x, *_: x) as entered:
         plain = nats(0, None, None)
-    finally:
-        for hook in hooks:
-            hook.remove()
     experts = torch.arange(n_experts, device=model.device)
     copy_of_token = torch.arange(inputs.numel(), device=model.device) // batch.inputs.size
-    for layer, x in enumerate(entered):
+    for layer, (x,) in enumerate(entered):
         yield (nats(layer, x, controls[layer], copies=1) - plain)[0]
         for first in range(0, n_experts, n_copies):
             off = experts == first + copy_of_token[:, None]

@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from moelm.data.documents import Tokenized, grouped
@@ -52,6 +53,16 @@ def scan(
                 parts[number][span.start] = [result[row, : span.stop - span.start] for result in results]
         for document, found in zip(group, parts, strict=True):
             yield document, [torch.cat(pieces) for pieces in zip(*map(found.get, sorted(found)), strict=True)]
+
+
+@contextmanager
+def recorded(modules: Sequence[nn.Module], keep: Callable[..., Tensor]) -> Iterator[list[list[Tensor]]]:
+    """For each module, what `keep` makes of the arguments of every call to it meanwhile."""
+    seen: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(lambda called, args: seen[called].append(keep(*args))))
+        yield list(seen.values())
 
 
 def token_losses(model: Transformer, hidden: Tensor, targets: Tensor) -> Tensor:

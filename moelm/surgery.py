@@ -11,7 +11,7 @@ from moelm.config import Settings, override
 from moelm.data.documents import Tokenized
 from moelm.data.tokenizer import Tokenizer
 from moelm.errors import MoelmError
-from moelm.evaluate import evaluate
+from moelm.evaluate import evaluate, recorded
 from moelm.model import Transformer
 from moelm.progress import Progress, quiet
 
@@ -124,17 +124,9 @@ def _changed(model: Transformer, change: Callable[[int, dict[str, Tensor]], dict
 
 def _router_inputs(model: Transformer, documents: Sequence[Tokenized], tokenizer: Tokenizer) -> list[Tensor]:
     """[T, D] for each layer."""
-    seen: dict[torch.nn.Module, list[Tensor]] = {layer: [] for layer in model.moe_layers}
-    hooks = [
-        layer.register_forward_pre_hook(lambda layer, args: seen[layer].append(args[0][args[1]].cpu()))
-        for layer in seen
-    ]
-    try:
+    with recorded(model.moe_layers, lambda x, mask, *_: x[mask].cpu()) as inputs:
         evaluate(model, documents, tokenizer)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return [torch.cat(parts).float() for parts in seen.values()]
+    return [torch.cat(parts).float() for parts in inputs]
 
 
 def _off_mean(rows: Tensor, x: Tensor) -> Tensor:
